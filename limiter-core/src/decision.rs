@@ -1,0 +1,247 @@
+//! The one function that admits or refuses a request, in the kernel and in the proxy.
+
+use crate::bucket::{Bucket, LOCKED, rescale};
+use crate::shared::ATTEMPTS;
+use crate::units::{Charge, Fraction, Limit, Priority, Ticks};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum Outcome {
+    Admitted,
+    /// The caller is over its own quota.
+    Quota,
+    /// The caller is within its quota, and over the backstop's reduced limit.
+    Shed,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 3] = [Self::Admitted, Self::Quota, Self::Shed];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Admitted => "admitted",
+            Self::Quota => "quota",
+            Self::Shed => "shed",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub outcome: Outcome,
+    /// How long the bucket needed to fill, just after the decision.
+    pub backlog: Ticks,
+}
+
+/// Why there is no verdict. Nothing was charged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Undecided {
+    /// The row is being changed: try again.
+    Contended,
+    /// The row has another owner now.
+    Reassigned,
+    /// Units may be left, but this host has to ask the fleet for them.
+    NoAllowance,
+}
+
+/// What holds on the whole host at the moment of a decision.
+#[derive(Clone, Copy, Debug)]
+pub struct Conditions {
+    pub now: Ticks,
+    /// Whether a bucket's allowance binds. It does not without Redis, or while Redis is away.
+    pub rationed: bool,
+    /// The backstop's factor for the request's priority.
+    pub factor: Fraction,
+    /// When that factor last left 1.
+    pub cut_since: Ticks,
+}
+
+impl Conditions {
+    /// A host on its own, under no pressure.
+    pub const fn calm(now: Ticks) -> Self {
+        Self { now, rationed: false, factor: Fraction::ONE, cut_since: Ticks::ZERO }
+    }
+}
+
+/// Decides one request. Only an admitted request spends quota.
+#[inline(always)]
+pub fn decide(
+    bucket: &Bucket,
+    generation: u32,
+    charge: Charge,
+    at: Conditions,
+) -> Result<Verdict, Undecided> {
+    let reduced = Reduced::in_force(bucket, charge, at);
+    for _ in 0..ATTEMPTS {
+        let full_at = bucket.full_at.load();
+        if full_at == LOCKED {
+            break;
+        }
+        if bucket.generation.load() != generation {
+            return Err(Undecided::Reassigned);
+        }
+        let pace = bucket.pace();
+        let backlog = Ticks(full_at) - at.now;
+        let after = backlog + pace.times(charge.cost);
+        if after > pace.times(bucket.burst.load()) {
+            // The figures were read after the level, and belong to it only if it has not moved.
+            if bucket.full_at.load() == full_at {
+                return Ok(Verdict { outcome: Outcome::Quota, backlog });
+            }
+            continue;
+        }
+        if reduced.is_some_and(|reduced| !reduced.fits) {
+            return Ok(match meter_demand(bucket, charge.cost, backlog, at.now) {
+                Ok(()) => Verdict { outcome: Outcome::Shed, backlog },
+                Err(backlog) => Verdict { outcome: Outcome::Quota, backlog },
+            });
+        }
+        if at.rationed && bucket.allowance() < i64::from(charge.cost) {
+            return Err(Undecided::NoAllowance);
+        }
+        if bucket.full_at.replace(full_at, (at.now + after).0) {
+            bucket.spent.add(u64::from(charge.cost));
+            if let Some(reduced) = reduced {
+                reduced.spend(bucket, charge, backlog, at.now);
+            }
+            return Ok(Verdict { outcome: Outcome::Admitted, backlog: after });
+        }
+    }
+    Err(Undecided::Contended)
+}
+
+/// Counts a request that the fleet has already paid for against the backstop's reduced limit.
+pub fn admit_prepaid(bucket: &Bucket, charge: Charge, at: Conditions) {
+    if let Some(reduced) = Reduced::in_force(bucket, charge, at) {
+        reduced.spend(bucket, charge, bucket.backlog(at.now), at.now);
+    }
+}
+
+/// What a caller is told about its budget.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budget {
+    /// The burst in force.
+    pub limit: u32,
+    /// How long that burst takes to fill at the rate in force.
+    pub window: Ticks,
+    /// Whole units left.
+    pub remaining: u32,
+    /// Until the bucket is full.
+    pub reset: Ticks,
+    /// Until a request of this cost fits the quota.
+    pub wait: Ticks,
+}
+
+impl Budget {
+    /// The budget of a caller that has spent nothing.
+    pub const fn full(limit: Limit) -> Self {
+        let (burst, window) = (limit.burst(), limit.refill());
+        Self { limit: burst, window, remaining: burst, reset: Ticks::ZERO, wait: Ticks::ZERO }
+    }
+
+    pub fn new(bucket: &Bucket, limit: Limit, charge: Charge, verdict: Verdict, at: Conditions) -> Self {
+        let interval = Ticks(bucket.interval.load().max(1));
+        let reset = rescale(verdict.backlog, bucket.pace(), interval);
+        let room = interval.times(limit.burst());
+        let quota = Self {
+            remaining: ((room - reset).0 / interval.0) as u32,
+            reset,
+            wait: reset + interval.times(charge.cost) - room,
+            ..Self::full(limit)
+        };
+        match Reduced::in_force(bucket, charge, at) {
+            Some(reduced) if verdict.outcome != Outcome::Quota => reduced.narrow(quota, bucket, verdict, at),
+            _ => quota,
+        }
+    }
+}
+
+/// How much of the reduced rate the backstop's level holds. A short span keeps a large burst from
+/// riding through an overload.
+const REDUCED_SPAN: Ticks = Ticks::SECOND;
+
+/// The part of that span that a busy caller starts a cut with. Starting full would let a further
+/// second of traffic into an upstream that is already behind.
+const OPENING_SPAN: Ticks = Ticks::from_millis(100);
+
+/// The backstop's level for one request: a bucket of time, drained by `step` a request.
+#[derive(Clone, Copy)]
+struct Reduced {
+    step: Ticks,
+    span: Ticks,
+    /// The earliest that the level may stand.
+    floor: Ticks,
+    until: Ticks,
+    fits: bool,
+}
+
+impl Reduced {
+    #[inline(always)]
+    fn in_force(bucket: &Bucket, charge: Charge, at: Conditions) -> Option<Self> {
+        if at.factor == Fraction::ONE {
+            return None;
+        }
+        let part = at.factor.of(bucket.share());
+        let interval = Ticks(bucket.interval.load());
+        let step = part.stretch(interval.times(charge.cost));
+        let span = part.stretch(interval.times(bucket.dearest.load())).max(REDUCED_SPAN);
+        let opening = OPENING_SPAN + step + step + step;
+        let floor = at.now.max(at.cut_since + (REDUCED_SPAN - opening));
+        let level = level(bucket, charge.priority);
+        let stored = level.load();
+        let until = Ticks(stored).max(floor).min(at.now + span);
+        if until.0 < stored {
+            // The factor has risen since: what was dear then must not block the caller now.
+            level.replace(stored, until.0);
+        }
+        Some(Self { step, span, floor, until, fits: until + step <= at.now + span })
+    }
+
+    #[inline(always)]
+    fn spend(self, bucket: &Bucket, charge: Charge, backlog: Ticks, now: Ticks) {
+        level(bucket, charge.priority).update(|until| (Ticks(until).max(self.floor) + self.step).0);
+        // A full meter only decides how later refusals are worded.
+        let _ = meter_demand(bucket, charge.cost, backlog, now);
+    }
+
+    /// The budget in fleet-wide terms: this host's level stands for every host's.
+    fn narrow(self, quota: Budget, bucket: &Bucket, verdict: Verdict, at: Conditions) -> Budget {
+        let unit = at.factor.stretch(Ticks(bucket.interval.load())).0.max(1);
+        let limit = (REDUCED_SPAN.0 / unit).max(bucket.dearest.load().into()).min(quota.limit.into());
+        let backlog = self.until - at.now;
+        let left = match verdict.outcome {
+            Outcome::Admitted => rescale(Ticks(limit), self.span, self.span - backlog).0,
+            _ => 0,
+        };
+        Budget {
+            limit: limit as u32,
+            window: Ticks(unit.saturating_mul(limit)),
+            remaining: quota.remaining.min(left as u32),
+            reset: backlog,
+            wait: quota.wait,
+        }
+    }
+}
+
+#[inline(always)]
+fn level(bucket: &Bucket, priority: Priority) -> &crate::shared::Word<u64> {
+    &bucket.reduced_until[priority as usize & 3]
+}
+
+/// Charges what the caller asks for to a twin of its quota. Shedding spends no quota, so without
+/// this an abuser would hear "retry shortly" in place of "back off". `Err` holds the twin's backlog.
+#[inline(always)]
+fn meter_demand(bucket: &Bucket, cost: u32, backlog: Ticks, now: Ticks) -> Result<(), Ticks> {
+    let room = bucket.pace().times(bucket.burst.load());
+    // The share is an estimate, and doubling it gives the caller the benefit of the doubt.
+    let step = bucket.share().doubled().stretch(Ticks(bucket.interval.load()).times(cost)).min(room);
+    let asked = (Ticks(bucket.asked_until.load()) - now).max(backlog);
+    if asked + step > room {
+        return Err(asked);
+    }
+    bucket.asked_until.store((now + asked + step).0);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,74 @@
+//! What the daemon tells the kernel program, and what the program counts.
+
+use crate::decision::Conditions;
+use crate::units::{Fraction, Priority, Ticks};
+
+pub const MAX_CREDENTIAL_HEADERS: usize = 6;
+
+/// How long the program keeps working after the daemon's last heartbeat.
+pub const HEARTBEAT_LIFE: Ticks = Ticks::from_secs(2);
+
+row! {
+    pub struct Settings {
+        /// When the daemon last showed that it is alive.
+        pub heartbeat: u64,
+        /// The listener's port.
+        pub port: u64,
+        /// The listener's address as in [`crate::connection::Address`]; all zero for any.
+        pub address: u64[2],
+        /// Keys the hash of a connection's addresses.
+        pub flow_seed: u64,
+        /// Keys the hashes of routes, header names and credentials. It changes with the policy, which
+        /// forgets every learned token at once. 0 while heads are not to be read.
+        pub policy_seed: u64,
+        pub edge_mask: u32,
+        pub token_mask: u32,
+        /// Not 0 while allowances bind.
+        pub rationed: u32,
+        /// Not 0 if a credential counts only from the address that it was learned from.
+        pub tokens_per_peer: u32,
+        /// The hashes of the names of the headers that identify a caller.
+        pub credential_names: u64[MAX_CREDENTIAL_HEADERS],
+        /// The backstop's [`Fraction`] for each priority, lowest first.
+        pub factors: u32[4],
+        pub cut_since: u64[4],
+    }
+}
+
+impl Settings {
+    /// Also false if the daemon's clock is ahead of the kernel's, as in a time namespace.
+    #[inline(always)]
+    pub fn is_alive(&self, now: Ticks) -> bool {
+        now.0.abs_diff(self.heartbeat.load()) < HEARTBEAT_LIFE.0
+    }
+
+    #[inline(always)]
+    pub fn is_credential(&self, name: u64) -> bool {
+        self.credential_names.iter().any(|known| known.load() == name)
+    }
+
+    #[inline(always)]
+    pub fn conditions(&self, priority: Priority, now: Ticks) -> Conditions {
+        let index = priority as usize & 3;
+        Conditions {
+            now,
+            rationed: self.rationed.load() != 0,
+            factor: Fraction::from_bits(self.factors[index].load()),
+            cut_since: Ticks(self.cut_since[index].load()),
+        }
+    }
+}
+
+row! {
+    /// One CPU's counts.
+    pub struct Counters {
+        /// Requests decided.
+        pub tickets: u64,
+        /// Heads that the scan could not read.
+        pub unread_heads: u64,
+        /// Heads whose credentials the proxy has not vouched for.
+        pub unknown_tokens: u64,
+        /// Requests left to the proxy because the bucket could not be charged here.
+        pub undecided: u64,
+    }
+}
