@@ -1,0 +1,43 @@
+//! The maps. The daemon maps the shared ones into its own memory, and sizes those of length 1 that grow.
+
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::btf_maps::{Array, PerCpuArray};
+use aya_ebpf::macros::btf_map;
+use limiter_core::bucket::Bucket;
+use limiter_core::connection::{Connection, Page, SLOTS, SLOTS_PER_PAGE};
+use limiter_core::routes::{MAX_EDGES, MAX_NODES, RouteEdge, RouteNode};
+use limiter_core::settings::{Counters, Settings};
+use limiter_core::shared::{Row, Rows};
+use limiter_core::tokens::Token;
+
+use crate::scratch::Scratch;
+
+type Shared<T, const ROWS: usize> = Array<<T as Row>::Plain, ROWS, { BPF_F_MMAPABLE as usize }>;
+
+/// Declares a map, and a unit struct through which its rows are read.
+macro_rules! table {
+    ($table:ident, $map:ident, $name:literal, $row:ty, $array:ty) => {
+        #[btf_map(name = $name)]
+        static $map: $array = <$array>::new();
+
+        pub struct $table;
+
+        impl Rows<$row> for $table {
+            #[inline(always)]
+            fn row(&self, index: u32) -> Option<&$row> {
+                // SAFETY: the map's value type has the row's layout, and array rows are never freed.
+                $map.get_ptr(index).map(|row| unsafe { &*row.cast() })
+            }
+        }
+    };
+}
+
+table!(SettingsTable, SETTINGS, "lim_settings", Settings, Shared<Settings, 1>);
+table!(Buckets, BUCKETS, "lim_buckets", Bucket, Shared<Bucket, 1>);
+table!(Tokens, TOKENS, "lim_tokens", Token, Shared<Token, 1>);
+table!(Connections, CONNECTIONS, "lim_connections", Connection, Shared<Connection, { SLOTS as usize }>);
+table!(Pages, PAGES, "lim_pages", Page, Shared<Page, { (SLOTS / SLOTS_PER_PAGE) as usize }>);
+table!(RouteNodes, ROUTE_NODES, "lim_route_nodes", RouteNode, Shared<RouteNode, { MAX_NODES as usize }>);
+table!(RouteEdges, ROUTE_EDGES, "lim_route_edges", RouteEdge, Shared<RouteEdge, { MAX_EDGES as usize }>);
+table!(CpuCounters, COUNTERS, "lim_counters", Counters, PerCpuArray<<Counters as Row>::Plain, 1>);
+table!(CpuScratch, SCRATCH, "lim_scratch", Scratch, PerCpuArray<[u64; size_of::<Scratch>() / 8], 1>);

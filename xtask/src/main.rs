@@ -1,0 +1,74 @@
+//! `cargo xtask`: every task installs what it needs, and says so.
+
+mod ebpf;
+mod tools;
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::{Shell, cmd};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Check the committed kernel object against its source, and run every test (as root, through sudo)
+    Test {
+        /// Passed on to the test binaries, such as a name filter
+        arguments: Vec<String>,
+    },
+    /// Run rustfmt and clippy on all code, with warnings denied
+    Lint,
+    /// Rebuild the committed kernel object
+    BuildEbpf,
+    /// Measure limiter beside its peers (as root, through sudo)
+    Bench {
+        /// Passed on to the benchmark; try `-- --help`
+        arguments: Vec<String>,
+    },
+}
+
+fn main() -> Result<()> {
+    let sh = Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(1).unwrap_or(Path::new(".")));
+    match Task::parse() {
+        Task::Test { arguments } => test(&sh, &arguments),
+        Task::Lint => lint(&sh),
+        Task::BuildEbpf => ebpf::update(&sh),
+        Task::Bench { arguments } => bench(&sh, &arguments),
+    }
+}
+
+fn test(sh: &Shell, arguments: &[String]) -> Result<()> {
+    tools::debian(sh, &["iproute2", "nftables", "ethtool", "curl"])?;
+    ebpf::verify(sh)?;
+    let runner = root_runner();
+    cmd!(sh, "cargo test --locked --workspace --no-fail-fast {runner...} -- {arguments...}").run()?;
+    Ok(())
+}
+
+fn lint(sh: &Shell) -> Result<()> {
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(sh, "cargo fmt --check --manifest-path limiter-ebpf/Cargo.toml").run()?;
+    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    ebpf::clippy(sh)
+}
+
+fn bench(sh: &Shell, arguments: &[String]) -> Result<()> {
+    tools::debian(sh, &["iproute2", "ethtool", "nginx", "haproxy", "wrk"])?;
+    cmd!(sh, "cargo build --locked --release").run()?;
+    let runner = root_runner();
+    cmd!(sh, "cargo run --locked --package limiter-tests --example bench {runner...} -- {arguments...}")
+        .env("LIMITER_BINARY", sh.current_dir().join("target/release/limiter"))
+        .run()?;
+    Ok(())
+}
+
+/// Cargo flags that put sudo around the binaries that it runs, and not around the build.
+fn root_runner() -> &'static [&'static str] {
+    if tools::is_root() {
+        &[]
+    } else {
+        &["--config", "target.'cfg(unix)'.runner = ['sudo', '--preserve-env']"]
+    }
+}
