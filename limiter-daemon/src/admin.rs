@@ -1,0 +1,61 @@
+//! The read-only admin listener: `/healthz`, `/status` and `/metrics`.
+
+mod metrics;
+pub mod status;
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode, header};
+use http_body_util::Full;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use self::status::Status;
+
+/// More than this many connections wait, so that they cannot take the proxy's descriptors.
+const MOST_CONNECTIONS: usize = 64;
+
+pub async fn serve(listener: TcpListener, status: Rc<dyn Fn() -> Status>) {
+    let mut connections = JoinSet::new();
+    loop {
+        while connections.try_join_next().is_some() {}
+        if connections.len() >= MOST_CONNECTIONS {
+            connections.join_next().await;
+        }
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let status = Rc::clone(&status);
+        let service =
+            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(answer(&request, &*status))));
+        let mut builder = http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(5));
+        connections.spawn_local(builder.serve_connection(TokioIo::new(stream), service));
+    }
+}
+
+fn answer<B>(request: &Request<B>, status: &dyn Fn() -> Status) -> Response<Full<Bytes>> {
+    const TEXT: &str = "text/plain; charset=utf-8";
+    let (code, kind, body) = match (request.method(), request.uri().path()) {
+        (&Method::GET | &Method::HEAD, path) => match path {
+            "/healthz" if status().draining => (StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n".into()),
+            "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
+            "/status" => (StatusCode::OK, "application/json", format!("{:#}\n", serde_json::json!(status()))),
+            "/metrics" => (StatusCode::OK, prometheus::TEXT_FORMAT, metrics::render(&status())),
+            _ => (StatusCode::NOT_FOUND, TEXT, "try /healthz, /status or /metrics\n".into()),
+        },
+        _ => (StatusCode::METHOD_NOT_ALLOWED, TEXT, "the admin listener is read-only\n".into()),
+    };
+    let response = Response::builder()
+        .status(code)
+        .header(header::CONTENT_TYPE, kind)
+        .header(header::ALLOW, "GET, HEAD");
+    response.body(Full::from(body)).expect("the headers are constants")
+}

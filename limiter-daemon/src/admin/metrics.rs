@@ -1,0 +1,100 @@
+//! The status in Prometheus's text format. Every label has a fixed set of values.
+
+use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
+
+use super::status::Status;
+use crate::kernel::Hook;
+
+pub fn render(status: &Status) -> String {
+    let page = Page(Registry::new());
+    page.add("build_info", "The running version.", ["version"], [([&*status.version], 1.0)]);
+
+    let decisions = status
+        .decisions
+        .iter()
+        .flat_map(|(outcome, by)| by.iter().map(move |(by, &count)| ([&**outcome, &**by], count as f64)));
+    page.add("decisions_total", "Requests decided.", ["outcome", "by"], decisions);
+    page.one("exempt_requests_total", "Requests to exempt routes.", status.exempt_requests as f64);
+    let failures = status.failures.iter().map(|(cause, &count)| ([&**cause], count as f64));
+    page.add("failures_total", "Error responses that the proxy made itself.", ["cause"], failures);
+    page.one("connections", "Open client connections.", status.connections as f64);
+    page.one("max_connections", "The limit on client connections.", status.max_connections.into());
+
+    let buckets = |figure: fn(&crate::admission::Occupancy) -> f64| {
+        status.buckets.iter().map(move |(callers, rows)| ([&**callers], figure(rows)))
+    };
+    page.add("bucket_rows", "Rows in the bucket table.", ["callers"], buckets(|rows| rows.rows.into()));
+    page.add(
+        "bucket_rows_assigned",
+        "Rows that were ever handed out.",
+        ["callers"],
+        buckets(|rows| rows.assigned.into()),
+    );
+    page.add(
+        "bucket_overflows_total",
+        "Requests that found the table full.",
+        ["callers"],
+        buckets(|rows| rows.overflows as f64),
+    );
+
+    let reloads = &status.policy.reloads;
+    let results = [(["ok"], reloads.reloads as f64), (["failed"], reloads.failed_reloads as f64)];
+    page.add("reloads_total", "Reloads of the configuration.", ["result"], results);
+    page.one(
+        "last_reload_failed",
+        "1 if the file on disk was refused.",
+        reloads.reload_error.is_some().into(),
+    );
+
+    let kernel = &status.kernel;
+    let modes = [Hook::Xdp, Hook::Tc, Hook::Off].map(|mode| ([mode.name()], f64::from(mode == kernel.mode)));
+    page.add("kernel_mode", "1 for the hook in use.", ["mode"], modes);
+    let counts = kernel.counts;
+    let reasons = [
+        ("unread_head", counts.unread_heads),
+        ("unknown_token", counts.unknown_tokens),
+        ("undecided", counts.undecided),
+    ];
+    page.add(
+        "kernel_abstentions_total",
+        "Packets that the kernel left to the proxy.",
+        ["reason"],
+        reasons.map(|(name, count)| ([name], count as f64)),
+    );
+    page.one("kernel_refunds_total", "Tickets that no request used.", kernel.refunded_tickets as f64);
+
+    let factors = status.backstop.factors.iter().map(|(priority, &factor)| ([&**priority], factor));
+    page.add("backstop_factor", "The part of each limit that is in force.", ["priority"], factors);
+    TextEncoder::new().encode_to_string(&page.0.gather()).expect("every family has a name and a sample")
+}
+
+struct Page(Registry);
+
+impl Page {
+    fn one(&self, name: &str, help: &str, value: f64) {
+        self.add(name, help, [], [([], value)]);
+    }
+
+    /// A name that ends in `_total` is a counter.
+    fn add<'a, const N: usize>(
+        &self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+        samples: impl IntoIterator<Item = ([&'a str; N], f64)>,
+    ) {
+        let (options, samples) = (Opts::new(name, help).namespace("limiter"), samples.into_iter());
+        let registered = if name.ends_with("_total") {
+            CounterVec::new(options, &labels).and_then(|family| {
+                samples.for_each(|(values, count)| family.with_label_values(&values).inc_by(count));
+                self.0.register(Box::new(family))
+            })
+        } else {
+            GaugeVec::new(options, &labels).and_then(|family| {
+                samples.for_each(|(values, level)| family.with_label_values(&values).set(level));
+                self.0.register(Box::new(family))
+            })
+        };
+        registered.expect("the names are valid and distinct");
+    }
+}

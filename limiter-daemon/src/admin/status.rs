@@ -1,0 +1,70 @@
+//! What the agent is doing: the one source of `/status`, `/metrics` and the reports.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::admission::Occupancy;
+use crate::kernel::{Attachment, Counts, Hook};
+
+pub type ByName<T> = BTreeMap<String, T>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub listen: SocketAddr,
+    pub uptime_seconds: u64,
+    pub draining: bool,
+    pub policy: Policy,
+    pub kernel: Kernel,
+    pub redis: Redis,
+    pub backstop: Backstop,
+    /// By outcome, then by who decided.
+    pub decisions: ByName<ByName<u64>>,
+    pub exempt_requests: u64,
+    /// The proxy's own error responses, by cause.
+    pub failures: ByName<u64>,
+    pub connections: u64,
+    pub max_connections: u32,
+    /// For tenants and for anonymous callers.
+    pub buckets: ByName<Occupancy>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Policy {
+    pub tenants: usize,
+    pub routes: usize,
+    #[serde(flatten)]
+    pub reloads: Reloads,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Reloads {
+    pub reloads: u64,
+    pub failed_reloads: u64,
+    /// Why the last reload failed, if it did.
+    pub reload_error: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Kernel {
+    pub mode: Hook,
+    /// Why the program is off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    pub interfaces: Vec<Attachment>,
+    #[serde(flatten)]
+    pub counts: Counts,
+    pub refunded_tickets: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Redis {
+    pub state: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Backstop {
+    pub factors: ByName<f64>,
+}

@@ -1,0 +1,136 @@
+//! Deciding a request in the daemon: take the kernel's ticket if it is right, or else run the same function.
+
+mod ledger;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use limiter_core::connection::Ticket;
+use limiter_core::decision::{Budget, Outcome, Undecided, decide};
+use limiter_core::units::{Charge, Ticks};
+
+pub use self::ledger::{Account, Ledger, Occupancy, Rows};
+use crate::clock;
+use crate::policy::{Caller, ClassId, Policy};
+use crate::tables::Tables;
+
+/// How long a ticket waits for its request. After that it is refunded.
+pub const TICKET_LIFE: Ticks = Ticks::from_millis(100);
+
+pub struct Admission {
+    pub tables: Tables,
+    pub ledger: Ledger,
+    refunds: AtomicU64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decider {
+    Kernel,
+    Proxy,
+}
+
+impl Decider {
+    pub const ALL: [Self; 2] = [Self::Kernel, Self::Proxy];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Kernel => "kernel",
+            Self::Proxy => "proxy",
+        }
+    }
+}
+
+pub struct Decision {
+    pub outcome: Outcome,
+    pub by: Decider,
+    pub class: ClassId,
+    /// With the priority capped by the caller's plan.
+    pub charge: Charge,
+    pub budget: Budget,
+    /// `None` if the table had no room, and the request went uncounted.
+    pub account: Option<Arc<Account>>,
+    pub at: Ticks,
+}
+
+impl Admission {
+    pub fn new(tables: Tables, rows: Rows) -> Self {
+        Self { tables, ledger: Ledger::new(tables.buckets, rows), refunds: AtomicU64::new(0) }
+    }
+
+    /// Charges a request exactly once. A ticket that is not used is refunded.
+    pub fn decide(
+        &self,
+        policy: &Policy,
+        caller: &Caller<'_>,
+        class: ClassId,
+        charge: Charge,
+        ticket: Option<Ticket>,
+    ) -> Decision {
+        let now = clock::now();
+        let charge =
+            Charge { priority: charge.priority.min(caller.plan(policy, class).max_priority), ..charge };
+        let (limit, _) = caller.limit(policy, class);
+        let decision =
+            |outcome, by, budget, account| Decision { outcome, by, class, charge, budget, account, at: now };
+        let Some(account) = self.ledger.account(caller, policy.class(class), limit, now) else {
+            self.refund(ticket);
+            return decision(Outcome::Admitted, Decider::Proxy, Budget::full(limit), None);
+        };
+        let was_current = account.follow(limit, policy.class(class), now);
+        let conditions = self.tables.settings.conditions(charge.priority, now);
+        let budget = |verdict| Budget::new(account.bucket, limit, charge, verdict, conditions);
+
+        if let Some(ticket) =
+            ticket.filter(|ticket| was_current && ticket.bucket == account.id && ticket.charge == charge)
+        {
+            let (outcome, budget) = (ticket.verdict.outcome, budget(ticket.verdict));
+            let lasts = match outcome {
+                Outcome::Admitted => Ticks::NEVER,
+                Outcome::Quota => budget.wait.min(TICKET_LIFE),
+                Outcome::Shed => TICKET_LIFE,
+            };
+            if now - ticket.issued_at < lasts {
+                return decision(outcome, Decider::Kernel, budget, Some(account));
+            }
+        }
+        self.refund(ticket);
+        loop {
+            match decide(account.bucket, account.id.generation, charge, conditions) {
+                Ok(verdict) => {
+                    return decision(verdict.outcome, Decider::Proxy, budget(verdict), Some(account));
+                }
+                Err(Undecided::Contended) => std::hint::spin_loop(),
+                Err(Undecided::Reassigned) => unreachable!("an account in use keeps its row"),
+                Err(Undecided::NoAllowance) => unreachable!("allowances bind only in a fleet"),
+            }
+        }
+    }
+
+    /// Gives back what the kernel charged for a ticket that no request used.
+    pub fn refund(&self, ticket: Option<Ticket>) {
+        if let Some(ticket) = ticket.filter(|ticket| ticket.verdict.outcome == Outcome::Admitted)
+            && let Some(bucket) = self.tables.buckets.get(ticket.bucket.slot as usize)
+        {
+            bucket.refund(ticket.bucket.generation, ticket.charge.cost);
+            self.refunds.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    pub fn refunds(&self) -> u64 {
+        self.refunds.load(Ordering::Relaxed)
+    }
+
+    /// Moves every bucket to a new policy's figures, so that it refills at the new rate from now on.
+    pub fn adopt(&self, policy: &Policy) {
+        for account in self.ledger.accounts() {
+            let Some(class) = policy.class_named(&account.class.name) else { continue };
+            let caller = match account.caller.tenant() {
+                Some(old) => Caller::Tenant(std::borrow::Cow::Owned(
+                    policy.tenant(&old.name, old.claimed_plan.as_deref()),
+                )),
+                None => account.caller.clone(),
+            };
+            account.follow(caller.limit(policy, class.id).0, class, clock::now());
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Which row of the bucket table belongs to whom.
+//!
+//! Rows are handed out on demand. Only a bucket that is full, and that nothing refers to, gives up
+//! its row, so eviction forgets nothing. Tenants and anonymous callers have separate rows.
+
+use std::net::Ipv4Addr;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use dashmap::DashMap;
+use limiter_core::bucket::{Bucket, BucketId};
+use limiter_core::units::{Limit, Ticks};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::config::Config;
+use crate::logging::warn_throttled;
+use crate::policy::{Caller, Class};
+
+/// How long a bucket stays full before its row is reused.
+const REST: Ticks = Ticks::from_millis(100);
+
+/// One caller's bucket for one class. Holding it keeps the row.
+pub struct Account {
+    pub id: BucketId,
+    pub bucket: &'static Bucket,
+    pub caller: Caller<'static>,
+    pub class: Arc<Class>,
+}
+
+impl Account {
+    /// Gives the bucket these figures, and says whether it had them already.
+    #[inline]
+    pub fn follow(&self, limit: Limit, class: &Class, now: Ticks) -> bool {
+        let current = self.bucket.has_limit(limit, class.dearest);
+        if !current {
+            self.bucket.set_limit(limit, class.dearest, now);
+        }
+        current
+    }
+}
+
+/// The size of the bucket table.
+#[derive(Clone, Copy, Debug)]
+pub struct Rows {
+    tenants: u32,
+    anonymous: u32,
+    /// For the buckets that anonymous callers share when theirs are all taken: one for each class.
+    shared: u32,
+}
+
+impl Rows {
+    pub fn new(config: &Config) -> Self {
+        let wanted = config.policy.tenants.len() * (config.policy.classes.len() - 1);
+        let tenants =
+            config.host.buckets.tenants.map_or(wanted.clamp(1 << 16, 1 << 20) as u32, |rows| rows.0);
+        Self { tenants, anonymous: config.host.buckets.anonymous.0, shared: 1024 }
+    }
+
+    pub fn tenants(self) -> u32 {
+        self.tenants
+    }
+
+    pub fn total(self) -> u32 {
+        self.tenants + self.anonymous + self.shared
+    }
+}
+
+pub struct Ledger {
+    buckets: &'static [Bucket],
+    accounts: DashMap<u128, Arc<Account>, foldhash::fast::RandomState>,
+    tenants: Region,
+    anonymous: Region,
+    shared: Region,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Occupancy {
+    pub rows: u32,
+    /// Rows that were ever handed out. Those that are full again are reused.
+    pub assigned: u32,
+    /// Requests that found no row.
+    pub overflows: u64,
+}
+
+impl Ledger {
+    pub fn new(buckets: &'static [Bucket], rows: Rows) -> Self {
+        let shared = rows.tenants + rows.anonymous;
+        Self {
+            buckets,
+            accounts: DashMap::default(),
+            tenants: Region::new(0..rows.tenants, 2048),
+            anonymous: Region::new(rows.tenants..shared, 32),
+            shared: Region::new(shared..rows.total(), rows.shared),
+        }
+    }
+
+    /// The caller's account, opened with `limit` if it has none. When the table is full, anonymous
+    /// callers share one, and a tenant gets `None`.
+    pub fn account(
+        &self,
+        caller: &Caller<'_>,
+        class: &Arc<Class>,
+        limit: Limit,
+        now: Ticks,
+    ) -> Option<Arc<Account>> {
+        let open = |region, caller| {
+            self.find(caller, class).or_else(|| self.open(region, caller, class, limit, now))
+        };
+        if caller.tenant().is_some() {
+            return open(&self.tenants, caller).or_else(|| {
+                warn_throttled!("the bucket table is full, so some tenants go unlimited; raise `buckets.tenants` and restart");
+                None
+            });
+        }
+        let everyone = Caller::anonymous(Ipv4Addr::UNSPECIFIED.into());
+        open(&self.anonymous, caller).or_else(|| {
+            warn_throttled!("all anonymous buckets are in use, so new addresses share one; `buckets.anonymous` sets how many");
+            open(&self.shared, &everyone)
+        })
+    }
+
+    pub fn find(&self, caller: &Caller<'_>, class: &Class) -> Option<Arc<Account>> {
+        self.accounts.get(&owner(caller, class)).map(|account| Arc::clone(&account))
+    }
+
+    /// Every account, one at a time, so that no lock is held for long.
+    pub fn accounts(&self) -> impl Iterator<Item = Arc<Account>> {
+        let rows = [&self.tenants, &self.anonymous, &self.shared].map(Region::assigned);
+        rows.into_iter().flatten().filter_map(|slot| self.at(slot))
+    }
+
+    /// Of the tenants' rows, and of the anonymous callers'.
+    pub fn occupancy(&self) -> [Occupancy; 2] {
+        [&self.tenants, &self.anonymous].map(|region| Occupancy {
+            rows: region.slots.len() as u32,
+            assigned: region.assigned().len() as u32,
+            overflows: region.overflows.load(Ordering::Relaxed),
+        })
+    }
+
+    fn at(&self, slot: u32) -> Option<Arc<Account>> {
+        let (owner, _) = self.buckets.get(slot as usize)?.owner()?;
+        self.accounts.get(&owner).map(|account| Arc::clone(&account))
+    }
+
+    fn open(
+        &self,
+        region: &Region,
+        caller: &Caller<'_>,
+        class: &Arc<Class>,
+        limit: Limit,
+        now: Ticks,
+    ) -> Option<Arc<Account>> {
+        let mut hand = region.hand.lock();
+        if let Some(opened_meanwhile) = self.find(caller, class) {
+            return Some(opened_meanwhile);
+        }
+        let owner = owner(caller, class);
+        for _ in 0..region.probes.min(region.slots.len() as u32) {
+            let slot = region.slots.start + (*hand % region.slots.len() as u64) as u32;
+            *hand += 1;
+            let bucket = &self.buckets[slot as usize];
+            if let Some(generation) =
+                self.take_row(bucket, now, || bucket.assign(owner, limit, class.dearest, now - REST, now))
+            {
+                let id = BucketId { slot, generation };
+                let account =
+                    Arc::new(Account { id, bucket, caller: caller.to_owned(), class: Arc::clone(class) });
+                self.accounts.insert(owner, Arc::clone(&account));
+                return Some(account);
+            }
+        }
+        region.overflows.fetch_add(1, Ordering::Relaxed);
+        None
+    }
+
+    /// Runs `assign` on a row that is unused, or whose account can be closed.
+    fn take_row(&self, bucket: &Bucket, now: Ticks, assign: impl FnOnce() -> Option<u32>) -> Option<u32> {
+        let Some((previous, _)) = bucket.owner() else { return assign() };
+        if bucket.backlog(now - REST) > Ticks::ZERO {
+            return None;
+        }
+        let mut generation = None;
+        // The map's lock keeps anyone from picking the account up while the row changes hands.
+        self.accounts.remove_if(&previous, |_, account| {
+            generation = (Arc::strong_count(account) == 1).then(assign).flatten();
+            generation.is_some()
+        });
+        generation
+    }
+}
+
+fn owner(caller: &Caller<'_>, class: &Class) -> u128 {
+    caller.digest() ^ class.digest
+}
+
+/// Rows that are searched in a circle.
+struct Region {
+    slots: Range<u32>,
+    /// How many rows one request looks at before it gives up.
+    probes: u32,
+    /// The number of rows looked at so far.
+    hand: Mutex<u64>,
+    overflows: AtomicU64,
+}
+
+impl Region {
+    fn new(slots: Range<u32>, probes: u32) -> Self {
+        Self { slots, probes, hand: Mutex::new(0), overflows: AtomicU64::new(0) }
+    }
+
+    fn assigned(&self) -> Range<u32> {
+        self.slots.start..self.slots.start + (*self.hand.lock()).min(self.slots.len() as u64) as u32
+    }
+}

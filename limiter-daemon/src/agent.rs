@@ -1,0 +1,207 @@
+//! Starts the parts, keeps them supplied, and stops them.
+
+mod report;
+
+use std::cell::RefCell;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use arc_swap::ArcSwap;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::task::{spawn_blocking, spawn_local};
+use tracing::{error, info, warn};
+
+use crate::admin::status::Reloads;
+use crate::admission::{Admission, Rows, TICKET_LIFE};
+use crate::config::{Config, Host, KernelMode, Problem};
+use crate::kernel::Kernel;
+use crate::proxy::{self, Shared, Tally, Workers};
+use crate::tables::Tables;
+use crate::{admin, clock};
+
+/// How often the kernel program hears from the daemon, and unused tickets are collected.
+const BEAT: Duration = Duration::from_millis(50);
+
+/// The running agent. It lives on a [`runtime`].
+pub struct Agent {
+    pub listen: SocketAddr,
+    pub admin: Option<SocketAddr>,
+    shared: Arc<Shared>,
+    /// As it was at start-up.
+    host: Host,
+    /// The program, or why it is off.
+    kernel: RefCell<Result<Kernel, String>>,
+    /// `None` once draining has started.
+    workers: RefCell<Option<Workers>>,
+    reloads: RefCell<Reloads>,
+    started: Instant,
+}
+
+pub fn runtime() -> std::io::Result<tokio::runtime::LocalRuntime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default())
+}
+
+impl Agent {
+    pub fn start(config: Config) -> Result<Rc<Self>> {
+        let host = config.host.clone();
+        let default_max_connections = raise_descriptor_limit()?;
+        let listener = proxy::listen(host.listen)?;
+        let listen = listener.local_addr()?;
+        let admin = host.admin.listen.map(|address| proxy::listen(address.0)).transpose()?;
+
+        let rows = Rows::new(&config);
+        let mut kernel = Kernel::start(&host.kernel, listen, rows)?;
+        let tables = match &mut kernel {
+            Ok(kernel) => {
+                kernel.bridge.publish(&config);
+                spawn_local(kernel.forward_logs()?);
+                kernel.tables
+            }
+            Err(_) => Tables::in_memory(rows.total())?,
+        };
+        log_kernel(&kernel, host.kernel.mode);
+
+        let workers = host.workers.map_or_else(
+            || std::thread::available_parallelism().map_or(1, usize::from),
+            |count| count.get().into(),
+        );
+        let shared = Arc::new(Shared {
+            config: ArcSwap::from_pointee(config),
+            admission: Admission::new(tables, rows),
+            bridge: kernel.as_ref().ok().map(|kernel| kernel.bridge),
+            tallies: (0..workers).map(|_| Tally::default()).collect(),
+            default_max_connections,
+        });
+        beat(&shared);
+        let agent = Rc::new(Self {
+            listen,
+            admin: admin.as_ref().map(std::net::TcpListener::local_addr).transpose()?,
+            workers: RefCell::new(Some(Workers::start(&shared, listener)?)),
+            kernel: RefCell::new(kernel),
+            reloads: RefCell::default(),
+            started: Instant::now(),
+            shared,
+            host,
+        });
+        if agent.shared.bridge.is_some() {
+            spawn_local(keep_beating(Arc::clone(&agent.shared)));
+        }
+        if let Some(listener) = admin {
+            let agent = Rc::clone(&agent);
+            spawn_local(admin::serve(
+                tokio::net::TcpListener::from_std(listener)?,
+                Rc::new(move || agent.status()),
+            ));
+        }
+        info!(%listen, workers, "serving");
+        Ok(agent)
+    }
+
+    /// Switches to the configuration in `path`. If it is faulty, the old one stays.
+    pub async fn reload(&self, path: PathBuf) -> Result<(), Problem> {
+        let (shared, host) = (Arc::clone(&self.shared), self.host.clone());
+        let switch = move || {
+            let config = Arc::new(Config::load(&path)?);
+            if config.host != host {
+                warn!(
+                    "changes to {} take effect at the next restart",
+                    host.differences(&config.host).join(", ")
+                );
+            }
+            let old = shared.config.swap(Arc::clone(&config));
+            shared.bridge.inspect(|bridge| bridge.publish(&config));
+            shared.admission.adopt(&config.policy);
+            info!(
+                tenants = config.policy.tenants.len(),
+                routes = config.policy.router.configured().len(),
+                "reloaded"
+            );
+            Ok(old)
+        };
+        let result: Result<_, Problem> = spawn_blocking(switch).await.expect("loading does not panic");
+        let mut reloads = self.reloads.borrow_mut();
+        reloads.reload_error = result.as_ref().err().map(Problem::to_string);
+        match result {
+            Ok(old) => {
+                reloads.reloads += 1;
+                spawn_local(retire(old));
+                Ok(())
+            }
+            Err(problem) => {
+                reloads.failed_reloads += 1;
+                error!("the old policy stays: {problem}");
+                Err(problem)
+            }
+        }
+    }
+
+    /// Finishes what is in flight, for at most `drain_timeout`, and detaches the kernel program.
+    pub async fn stop(&self) {
+        let patience = self.shared.config.load().drain_timeout;
+        if let Some(workers) = self.workers.take() {
+            info!("draining");
+            if tokio::time::timeout(patience, workers.drain()).await.is_err() {
+                warn!(
+                    "cutting {} connections after drain_timeout",
+                    Tally::sum(&self.shared.tallies, |tally| &tally.connections)
+                );
+            }
+        }
+        drop(self.kernel.replace(Err("the agent has stopped".into())));
+    }
+}
+
+fn beat(shared: &Shared) {
+    let now = clock::now();
+    shared.bridge.inspect(|bridge| {
+        bridge.beat(now, now - TICKET_LIFE, |ticket| shared.admission.refund(Some(ticket)))
+    });
+}
+
+async fn keep_beating(shared: Arc<Shared>) {
+    loop {
+        tokio::time::sleep(BEAT).await;
+        beat(&shared);
+    }
+}
+
+/// Frees an old configuration once the workers have let go. Freeing a large one would stall a worker.
+async fn retire(mut config: Arc<Config>) {
+    loop {
+        match Arc::try_unwrap(config) {
+            Ok(config) => return drop(spawn_blocking(|| drop(config))),
+            Err(shared) => config = shared,
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+}
+
+/// Returns how many client connections the limit has room for, with a quarter left for the upstream.
+fn raise_descriptor_limit() -> Result<u32> {
+    const KEPT_BACK: u64 = 128;
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let most = hard.min(1 << 20);
+    setrlimit(Resource::RLIMIT_NOFILE, most, hard)?;
+    Ok((most.saturating_sub(KEPT_BACK) * 3 / 4).clamp(8, 200_000) as u32)
+}
+
+fn log_kernel(kernel: &Result<Kernel, String>, mode: KernelMode) {
+    match kernel {
+        Ok(kernel) => {
+            for attachment in kernel.attachments() {
+                info!(
+                    interface = attachment.interface,
+                    mode = attachment.mode.name(),
+                    reason = attachment.reason,
+                    "kernel program"
+                );
+            }
+        }
+        Err(reason) if mode == KernelMode::Off => info!("the proxy decides every request: {reason}"),
+        Err(reason) => warn!("the kernel program is off, and the proxy decides every request: {reason}"),
+    }
+}

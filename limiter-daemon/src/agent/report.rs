@@ -1,0 +1,67 @@
+//! Gathers the [`Status`] from the agent's parts.
+
+use limiter_core::decision::Outcome;
+use limiter_core::units::Priority;
+
+use super::Agent;
+use crate::admin::status::{self, ByName, Status};
+use crate::admission::Decider;
+use crate::clock;
+use crate::kernel::Hook;
+use crate::proxy::{Failure, Tally};
+
+impl Agent {
+    pub fn status(&self) -> Status {
+        let (config, tallies) = (self.shared.config.load(), &*self.shared.tallies);
+        let decided = |outcome| {
+            by_name(
+                Decider::ALL.map(|by| (by.name(), Tally::sum(tallies, |tally| tally.decisions(outcome, by)))),
+            )
+        };
+        let factor = |priority| {
+            self.shared.admission.tables.settings.conditions(priority, clock::now()).factor.to_f64()
+        };
+        let [tenants, anonymous] = self.shared.admission.ledger.occupancy();
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            listen: self.listen,
+            uptime_seconds: self.started.elapsed().as_secs(),
+            draining: self.workers.borrow().is_none(),
+            policy: status::Policy {
+                tenants: config.policy.tenants.len(),
+                routes: config.policy.router.configured().len(),
+                reloads: self.reloads.borrow().clone(),
+            },
+            kernel: self.kernel_status(),
+            redis: status::Redis { state: "off".into() },
+            backstop: status::Backstop {
+                factors: by_name(Priority::ALL.map(|priority| (priority.name(), factor(priority)))),
+            },
+            decisions: by_name(Outcome::ALL.map(|outcome| (outcome.name(), decided(outcome)))),
+            exempt_requests: Tally::sum(tallies, |tally| &tally.exempt),
+            failures: by_name(
+                Failure::ALL
+                    .map(|failure| (failure.name(), Tally::sum(tallies, |tally| tally.failures(failure)))),
+            ),
+            connections: Tally::sum(tallies, |tally| &tally.connections),
+            max_connections: self.shared.max_connections(&config),
+            buckets: by_name([("tenants", tenants), ("anonymous", anonymous)]),
+        }
+    }
+
+    fn kernel_status(&self) -> status::Kernel {
+        let kernel = self.kernel.borrow();
+        let interfaces = kernel.as_ref().map_or(Vec::new(), |kernel| kernel.attachments().to_vec());
+        status::Kernel {
+            mode: interfaces.iter().map(|attachment| attachment.mode).max().unwrap_or(Hook::Off),
+            reason: kernel.as_ref().err().cloned(),
+            counts: kernel.as_ref().map(|kernel| kernel.counts()).unwrap_or_default(),
+            refunded_tickets: self.shared.admission.refunds(),
+            interfaces,
+        }
+    }
+}
+
+fn by_name<T>(entries: impl IntoIterator<Item = (&'static str, T)>) -> ByName<T> {
+    entries.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+}

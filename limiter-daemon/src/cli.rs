@@ -1,0 +1,99 @@
+//! The command line.
+
+mod check;
+mod demo;
+mod explain;
+mod key;
+mod run;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use serde::Serialize;
+
+use crate::config::{self, Config, Problem};
+
+/// An API rate limiter for Linux gateways: the kernel decides, the proxy answers
+#[derive(Parser)]
+#[command(
+    name = "limiter",
+    version,
+    after_help = "Exit status: 0 on success, 1 on failure, 2 on bad usage or configuration."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Take a short tour with a built-in upstream
+    Demo(demo::Arguments),
+    /// Run the agent; SIGHUP reloads, SIGTERM drains
+    Run,
+    /// Validate the configuration
+    Check,
+    /// Make or digest an API key
+    #[command(subcommand)]
+    Key(key::Command),
+    /// Show which route, class, cost, priority and limit apply to a request, and why
+    Explain(explain::Arguments),
+}
+
+#[derive(Args)]
+struct Common {
+    /// The configuration file
+    #[arg(long, short, global = true, value_name = "FILE", default_value = config::DEFAULT_PATH)]
+    config: PathBuf,
+    /// Print a report as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+impl Common {
+    fn load(&self) -> Result<Config> {
+        Ok(Config::load(&self.config)?)
+    }
+
+    fn print(&self, report: &(impl Serialize + std::fmt::Display)) -> Result<()> {
+        let text = if self.json { serde_json::to_string_pretty(report)? } else { report.to_string() };
+        Ok(writeln!(std::io::stdout(), "{}", text.trim_end())?)
+    }
+}
+
+/// A mistake on the command line that clap cannot see.
+#[derive(Debug)]
+struct Usage(String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+pub fn main() -> ExitCode {
+    let Cli { command, common } = Cli::parse();
+    let result = match command {
+        Command::Demo(arguments) => demo::run(&arguments),
+        Command::Run => run::run(&common),
+        Command::Check => check::run(&common),
+        Command::Key(command) => key::run(&command, &common),
+        Command::Explain(arguments) => explain::run(&arguments, &common),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    if error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("error: {error:#}");
+    ExitCode::from(if error.is::<Problem>() || error.is::<Usage>() { 2 } else { 1 })
+}

@@ -1,0 +1,136 @@
+//! `limiter explain`.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::net::Ipv4Addr;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use http::{Method, Uri};
+use serde::Serialize;
+
+use super::{Common, Usage};
+use crate::config::values::rate_text;
+use crate::policy::{Caller, Source};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The tenant; leave it out for an anonymous caller
+    #[arg(long, short)]
+    tenant: Option<String>,
+    /// Such as GET
+    #[arg(value_parser = |text: &str| text.to_ascii_uppercase().parse::<Method>())]
+    method: Method,
+    /// Such as /v1/orders/7
+    path: Uri,
+}
+
+#[derive(Serialize)]
+struct Report {
+    tenant: Option<String>,
+    plan: String,
+    /// `None` if no route matches.
+    route: Option<String>,
+    exempt: bool,
+    #[serde(flatten)]
+    charged: Option<Charged>,
+}
+
+#[derive(Serialize)]
+struct Charged {
+    class: String,
+    cost: u32,
+    priority: &'static str,
+    route_priority: &'static str,
+    rate: String,
+    burst: u32,
+    source: String,
+    units_per_second: f64,
+    requests_per_second: f64,
+    burst_requests: u32,
+}
+
+pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
+    let config = common.load()?;
+    let policy = &config.policy;
+    if !arguments.path.path().starts_with('/') {
+        bail!(Usage("the path must start with a slash".into()));
+    }
+    let caller = match &arguments.tenant {
+        Some(name) if !policy.tenants.contains_key(&**name) => {
+            let fix = crate::config::choose(name, policy.tenants.keys().map(|name| &**name));
+            bail!(Usage(format!("there is no tenant {name:?}; {fix}")))
+        }
+        Some(name) => Caller::Tenant(Cow::Owned(policy.tenant(name, None))),
+        None => Caller::anonymous(Ipv4Addr::UNSPECIFIED.into()),
+    };
+    let route = policy.router.route(&arguments.method, arguments.path.path());
+    let (plan, class) = (caller.plan(policy, route.class), &policy.class(route.class).name);
+    let charged = route.charge.map(|charge| {
+        let (limit, source) = caller.limit(policy, route.class);
+        let source = match source {
+            Source::TenantClass => format!("tenants.{caller}.limits.{class}"),
+            Source::TenantDefault => format!("tenants.{caller}.limits.default"),
+            _ if !policy.plans.contains_key(&plan.name) => "the built-in anonymous plan".into(),
+            Source::PlanClass => format!("plans.{}.limits.{class}", plan.name),
+            Source::PlanDefault => format!("plans.{}.limits.default", plan.name),
+        };
+        Charged {
+            class: class.to_string(),
+            cost: charge.cost,
+            priority: charge.priority.min(plan.max_priority).name(),
+            route_priority: charge.priority.name(),
+            rate: rate_text(limit.rate()),
+            burst: limit.burst(),
+            source,
+            units_per_second: limit.rate().per_second(),
+            requests_per_second: limit.rate().per_second() / f64::from(charge.cost),
+            burst_requests: limit.burst() / charge.cost,
+        }
+    });
+    common.print(&Report {
+        tenant: arguments.tenant.clone(),
+        plan: plan.name.to_string(),
+        route: route.pattern.as_ref().map(ToString::to_string),
+        exempt: charged.is_none(),
+        charged,
+    })
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "caller    {}, on the plan {}",
+            self.tenant.as_deref().unwrap_or("anonymous (by address)"),
+            self.plan
+        )?;
+        match &self.route {
+            Some(route) => writeln!(f, "route     {route} (the most specific match)")?,
+            None => writeln!(f, "route     none matches, so the defaults apply")?,
+        }
+        let Some(charged) = &self.charged else { return writeln!(f, "limit     none: the route is exempt") };
+        writeln!(f, "class     {}\ncost      {}", charged.class, charged.cost)?;
+        write!(f, "priority  {}", charged.priority)?;
+        if charged.priority != charged.route_priority {
+            write!(f, " (the route's is {}, capped by the plan's max_priority)", charged.route_priority)?;
+        }
+        writeln!(
+            f,
+            "\nlimit     {} with a burst of {}, in cost units, from {}",
+            charged.rate, charged.burst, charged.source
+        )?;
+        writeln!(
+            f,
+            "requests  {} a second sustained, and {} at once",
+            significant(charged.requests_per_second),
+            charged.burst_requests
+        )
+    }
+}
+
+/// Three digits of a small number, and the whole part of a large one.
+pub fn significant(number: f64) -> String {
+    let decimals = (2.0 - number.log10().floor()).clamp(0.0, 12.0) as usize;
+    format!("{number:.decimals$}").parse::<f64>().unwrap_or(number).to_string()
+}

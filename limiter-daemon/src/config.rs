@@ -1,0 +1,110 @@
+//! Reading the configuration: TOML files in, a valid [`Config`] or one precise [`Problem`] out.
+
+mod file;
+mod policy;
+mod problem;
+mod sections;
+mod source;
+mod template;
+pub mod values;
+
+use std::path::Path;
+
+pub use self::problem::{Problem, choose};
+pub use self::sections::*;
+use self::source::Source;
+pub use self::template::{Field, Template};
+use crate::policy::Policy;
+
+pub const DEFAULT_PATH: &str = "/etc/limiter/limiter.toml";
+
+pub struct Config {
+    pub host: Host,
+    pub upstream: Endpoint,
+    pub proxy: Proxy,
+    pub identity: Identity,
+    pub responses: Responses,
+    pub cors: Cors,
+    pub drain_timeout: std::time::Duration,
+    pub policy: Policy,
+}
+
+/// What takes a restart to change.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Host {
+    pub listen: std::net::SocketAddr,
+    pub workers: Option<std::num::NonZero<u16>>,
+    pub admin: Admin,
+    pub kernel: Kernel,
+    pub buckets: Buckets,
+}
+
+impl Host {
+    /// The names of the settings that differ.
+    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
+        let Self { listen, workers, admin, kernel, buckets } = self;
+        let same = [
+            ("listen", *listen == other.listen),
+            ("workers", *workers == other.workers),
+            ("[admin]", *admin == other.admin),
+            ("[kernel]", *kernel == other.kernel),
+            ("[buckets]", *buckets == other.buckets),
+        ];
+        same.into_iter().filter(|(_, same)| !same).map(|(name, _)| name).collect()
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self, Problem> {
+        Self::compile(Source::read(path)?)
+    }
+
+    /// `text` stands in for the contents of `path`.
+    pub fn parse(path: &Path, text: &str) -> Result<Self, Problem> {
+        Self::compile(Source::new(path, text.into()))
+    }
+
+    fn compile(source: Source) -> Result<Self, Problem> {
+        let main: file::Main = source.parse()?;
+        let missing = |key, example| {
+            source.problem(
+                format!("`{key}` is missing"),
+                format!("add a line such as {key} = {example:?} before the first [section]"),
+            )
+        };
+        let listen = main.listen.ok_or_else(|| missing("listen", "0.0.0.0:8080"))?.0;
+        let upstream = main.upstream.ok_or_else(|| missing("upstream", "http://127.0.0.1:9000"))?;
+        if upstream.get_ref().0.is(listen) {
+            return Err(source.at(
+                &upstream,
+                "the upstream is the limiter's own listener",
+                "point it at your API",
+            ));
+        }
+        let own = file::Part { routes: main.routes, plans: main.plans, tenants: main.tenants };
+        let mut parts = vec![];
+        for included in source.includes(&main.include)? {
+            parts.push((included.parse()?, included));
+        }
+        parts.insert(0, (own, source));
+        Ok(Self {
+            policy: policy::compile(parts, main.identity.default_plan.as_ref())?,
+            host: Host {
+                listen,
+                workers: main.workers,
+                admin: main.admin,
+                kernel: main.kernel,
+                buckets: main.buckets,
+            },
+            upstream: upstream.into_inner().0,
+            proxy: main.proxy,
+            identity: main.identity,
+            responses: main.responses,
+            cors: main.cors,
+            drain_timeout: main.drain_timeout.map_or(std::time::Duration::from_secs(20), |timeout| timeout.0),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

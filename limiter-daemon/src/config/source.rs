@@ -1,0 +1,104 @@
+//! One configuration file's text, and places in it.
+
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use toml::Spanned;
+
+use super::problem::{self, Problem};
+
+const LARGEST_FILE: u64 = 1 << 30;
+
+pub struct Source {
+    path: PathBuf,
+    text: String,
+}
+
+impl Source {
+    pub fn new(path: &Path, text: String) -> Self {
+        Self { path: path.into(), text }
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Problem> {
+        let problem = |cause, fix: &str| Problem { path: path.into(), line: None, cause, fix: fix.into() };
+        if path.metadata().is_ok_and(|file| file.len() > LARGEST_FILE) {
+            return Err(problem(
+                "the file is larger than 1 GiB".into(),
+                "split it, and list the parts in `include`",
+            ));
+        }
+        match std::fs::read_to_string(path) {
+            Ok(text) => Ok(Self::new(path, text)),
+            Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+                Err(problem("the file is not UTF-8".into(), "save it as UTF-8"))
+            }
+            Err(error) => Err(problem(
+                format!("cannot read it: {error}"),
+                "check the path and its permissions; --config names another file",
+            )),
+        }
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Problem> {
+        toml::from_str(&self.text).map_err(|error| {
+            let (cause, fix) = problem::explain(error.message());
+            Problem { line: error.span().map(|span| self.line(span.start)), ..self.problem(cause, fix) }
+        })
+    }
+
+    /// Reads the files that `patterns` name, in order of name.
+    pub fn includes(&self, patterns: &[Spanned<String>]) -> Result<Vec<Self>, Problem> {
+        let folder = PathBuf::from(glob::Pattern::escape(&self.resolve("").to_string_lossy()));
+        // Editors leave hidden copies beside the files that they have open.
+        let options = glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
+        let mut seen: std::collections::HashSet<_> = self.path.canonicalize().into_iter().collect();
+        let mut sources = Vec::new();
+        for pattern in patterns {
+            let wrong = |error: &dyn std::fmt::Display| {
+                self.at(
+                    pattern,
+                    format!("cannot include {:?}: {error}", pattern.get_ref()),
+                    "check the path, which is relative to this file",
+                )
+            };
+            let is_literal = glob::Pattern::escape(pattern.get_ref()) == *pattern.get_ref();
+            let paths = if is_literal {
+                vec![self.resolve(pattern.get_ref())]
+            } else {
+                let found = glob::glob_with(&folder.join(pattern.get_ref()).to_string_lossy(), options);
+                found
+                    .map_err(|error| wrong(&error))?
+                    .collect::<Result<_, _>>()
+                    .map_err(|error| wrong(&error))?
+            };
+            for path in paths {
+                if seen.insert(path.canonicalize().map_err(|error| wrong(&error))?) {
+                    sources.push(Self::read(&path)?);
+                }
+            }
+        }
+        Ok(sources)
+    }
+
+    /// A path that is relative to this file.
+    pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.path.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    pub fn problem(&self, cause: impl Into<String>, fix: impl Into<String>) -> Problem {
+        Problem { path: self.path.clone(), line: None, cause: cause.into(), fix: fix.into() }
+    }
+
+    pub fn at<T>(&self, place: &Spanned<T>, cause: impl Into<String>, fix: impl Into<String>) -> Problem {
+        Problem { line: Some(self.line(place.span().start)), ..self.problem(cause, fix) }
+    }
+
+    /// As `file:line`.
+    pub fn place<T>(&self, place: &Spanned<T>) -> String {
+        format!("{}:{}", self.path.display(), self.line(place.span().start))
+    }
+
+    fn line(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+    }
+}

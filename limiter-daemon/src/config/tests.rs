@@ -1,0 +1,134 @@
+use std::borrow::Cow;
+
+use limiter_core::units::Rate;
+use proptest::prelude::*;
+
+use super::*;
+use crate::policy::{Caller, KeyDigest, Source};
+
+const HEAD: &str = "listen = \"127.0.0.1:8080\"\nupstream = \"http://127.0.0.1:9000\"\n";
+const PLAN: &str = "\n[plans.free]\nlimits.default = { rate = \"10/s\" }\n";
+
+fn parse(middle: &str) -> Result<Config, Problem> {
+    Config::parse(Path::new("limiter.toml"), &format!("{HEAD}{middle}{PLAN}"))
+}
+
+#[test]
+fn a_fault_is_named_with_its_line_and_fix() {
+    let key = KeyDigest::of(b"k");
+    let shared_key = format!(
+        "[tenants.a]\nplan = \"free\"\nkeys = [\"{key}\"]\n[tenants.b]\nplan = \"free\"\nkeys = [\"{key}\"]"
+    );
+    for (text, line, cause, fix) in [
+        ("workres = 2", 3, "unknown key `workres`", "did you mean `workers`?"),
+        ("workers = \"2\"", 3, "invalid type: string", "without quotes"),
+        ("drain_timeout = 20", 3, "invalid type: integer", "with its unit"),
+        ("[kernel]\nmode = \"fast\"", 4, "unknown value `fast`", "auto, off, tc, xdp"),
+        ("[plans.a]\nlimits.default = { rate = \"0.5/s\" }", 4, "is not a rate", "1/2s"),
+        ("[plans.a]\nlimits.default = { rate = \"1/day\", burst = 500 }", 4, "400 days", "raise the rate"),
+        ("[plans.a]\nlimits.default = \"5/s\"", 4, "invalid type", "{ rate ="),
+        ("[plans.a]\nmax_priority = \"low\"", 3, "no default limit", "limits.default"),
+        ("[tenants.a]\nplan = \"fre\"", 4, "no plan \"fre\"", "did you mean `free`?"),
+        (
+            "[tenants.a]\nplan = \"free\"\nlimits.read = { rate = \"1/s\" }",
+            5,
+            "no route has that class",
+            "class = \"read\"",
+        ),
+        (
+            "[[routes]]\nmatch = \"/a\"\nclass = \"big\"\ncost = 11",
+            8,
+            "costs 11, more than this burst of 10",
+            "add limits.big",
+        ),
+        (
+            "[[routes]]\nmatch = \"/a/{x}\"\n[[routes]]\nmatch = \"/A/{y}/\"",
+            6,
+            "limiter.toml:4",
+            "remove one",
+        ),
+        ("[[routes]]\nmatch = \"/a/:id\"", 4, "\":id\"", "{id}"),
+        ("[[routes]]\nmatch = \"/a\"\nclass = \"a\\\"b\"", 5, "cannot be the name", "letters"),
+        (
+            "[responses.quota]\ncontent_type = \"a/b\"\nbody = \"${retry}\"",
+            5,
+            "unknown field `retry`",
+            "retry_after",
+        ),
+        ("include = [\"absent.toml\"]", 3, "cannot include", "relative"),
+        (&shared_key, 8, "both \"a\" and \"b\"", "limiter key new"),
+    ] {
+        let problem = parse(text).err().expect(text);
+        assert!(
+            problem.line == Some(line) && problem.cause.contains(cause) && problem.fix.contains(fix),
+            "{text}\n{problem}"
+        );
+    }
+}
+
+#[test]
+fn a_pasted_secret_is_not_repeated() {
+    for keys in ["[\"s3cret\"]", "\"s3cret\"", "[s3cret]", "[\"sha256:s3cret\"]"] {
+        let problem = parse(&format!("[tenants.a]\nplan = \"free\"\nkeys = {keys}")).err().unwrap();
+        assert!(problem.line == Some(5) && !problem.to_string().contains("s3cret"), "{problem}");
+    }
+}
+
+#[test]
+fn a_limit_comes_from_the_strongest_entry() {
+    let routes: String = ["a", "b", "c"]
+        .map(|class| format!("[[routes]]\nmatch = \"/{class}\"\nclass = \"{class}\"\n"))
+        .concat();
+    let rest = "[plans.p]\nlimits = { default.rate = \"1/s\", a.rate = \"2/s\", b.rate = \"3/s\" }\n\
+                [tenants.own]\nplan = \"p\"\nlimits = { default.rate = \"4/s\", a.rate = \"5/s\" }\n[tenants.bare]\nplan = \"p\"";
+    let policy = parse(&(routes + rest)).unwrap().policy;
+    let limit = |tenant, class| {
+        let (limit, source) = Caller::Tenant(Cow::Owned(policy.tenant(tenant, None)))
+            .limit(&policy, policy.class_named(class).unwrap().id);
+        (limit.burst(), source)
+    };
+    assert_eq!(limit("own", "a"), (5, Source::TenantClass));
+    assert_eq!(limit("own", "b"), (3, Source::PlanClass));
+    assert_eq!(limit("own", "c"), (4, Source::TenantDefault));
+    assert_eq!(limit("bare", "c"), (1, Source::PlanDefault));
+}
+
+#[test]
+fn includes_are_relative_and_faults_in_them_name_their_file() {
+    let folder = tempfile::Builder::new().prefix("[odd]").tempdir().unwrap();
+    let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+    write(
+        "main.toml",
+        &format!("\u{feff}{HEAD}include = [\"*.toml\", \"none/*.toml\"]{PLAN}").replace('\n', "\r\n"),
+    );
+    write("a.toml", "[tenants.a]\nplan = \"free\"");
+    write(".#a.toml", "an editor's lock");
+    let load = || Config::load(&folder.path().join("main.toml"));
+    assert!(load().unwrap().policy.tenants.contains_key("a"));
+    write("b.toml", "\n[tenants.a]\nplan = \"free\"");
+    assert!(load().err().unwrap().to_string().contains("b.toml:2: the tenant \"a\" is defined in two files"));
+}
+
+#[test]
+fn rates_are_read_as_people_type_them() {
+    for (text, plain) in [
+        ("5/s", "5/s"),
+        (" 1_000 / Minute", "1000/min"),
+        ("9/15min", "9/15min"),
+        ("2/hour", "2/h"),
+        ("7/24h", "7/day"),
+    ] {
+        assert_eq!(values::rate_text(values::parse(text).unwrap()), plain);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_rate_that_parses_prints_back(text in "[0-9]{0,11}/[0-9]{0,12}(ms|s|min|h|day|x)?") {
+        if let Ok(rate) = values::parse::<Rate>(&text) {
+            prop_assert_eq!(values::parse::<Rate>(&values::rate_text(rate)), Ok(rate));
+        }
+    }
+}

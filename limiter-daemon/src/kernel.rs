@@ -1,0 +1,134 @@
+//! Loading and attaching the kernel program.
+
+mod attach;
+mod bridge;
+mod interfaces;
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result, anyhow, bail};
+use aya::maps::{Map, MapData, PerCpuArray};
+use aya::{Ebpf, EbpfLoader};
+use limiter_core::settings::Counters;
+use limiter_core::shared::Row;
+use serde::{Deserialize, Serialize};
+
+pub use self::attach::{Attachment, Hook};
+pub use self::bridge::{Bridge, Slot};
+use crate::admission::Rows;
+use crate::config::{self, KernelMode};
+use crate::tables::{self, Tables};
+
+/// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
+pub static OBJECT: &[u8] = aya::include_bytes_aligned!("kernel/limiter.bpf.o");
+
+/// The loaded program and its maps. Dropping it detaches the program.
+pub struct Kernel {
+    pub ebpf: Ebpf,
+    pub tables: Tables,
+    pub bridge: &'static Bridge,
+    attachments: Vec<Attachment>,
+    counters: PerCpuArray<MapData, [u64; size_of::<Counters>() / 8]>,
+}
+
+/// The program's counts, over all CPUs. [`Counters`] says what they mean.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Counts {
+    pub tickets: u64,
+    pub unread_heads: u64,
+    pub unknown_tokens: u64,
+    pub undecided: u64,
+}
+
+impl Kernel {
+    /// `Ok(Err(reason))` if the proxy has to work alone, which only `auto` and `off` allow.
+    pub fn start(config: &config::Kernel, listener: SocketAddr, rows: Rows) -> Result<Result<Self, String>> {
+        if config.mode == KernelMode::Off {
+            return Ok(Err("kernel.mode is \"off\"".into()));
+        }
+        let interfaces = interfaces::choose(&config.interfaces, listener.ip())?;
+        let started = Self::load(listener, rows).and_then(|mut kernel| {
+            kernel.attachments =
+                attach::attach_all(&mut kernel.ebpf, &interfaces, config.mode, listener.port())?;
+            Ok(kernel)
+        });
+        match started {
+            Err(error) if config.mode == KernelMode::Auto => Ok(Err(format!("{error:#}"))),
+            started => started.map(Ok),
+        }
+    }
+
+    /// Creates the maps for requests to `listener`.
+    pub fn load(listener: SocketAddr, rows: Rows) -> Result<Self> {
+        let tokens = rows.tenants().next_power_of_two().max(2);
+        let loaded = EbpfLoader::new()
+            .btf(None)
+            .map_max_entries("lim_buckets", rows.total())
+            .map_max_entries("lim_tokens", tokens)
+            .load(OBJECT);
+        let mut ebpf = loaded.map_err(|error| explain("cannot create the BPF maps", error.into()))?;
+        let tables =
+            Tables { settings: &map(&ebpf, "lim_settings")?[0], buckets: map(&ebpf, "lim_buckets")? };
+        let bridge = Box::leak(Box::new(Bridge::new(&ebpf, tables.settings, listener)?));
+        let counters = ebpf.take_map("lim_counters").context("the object has no counters")?.try_into()?;
+        Ok(Self { ebpf, tables, bridge, attachments: Vec::new(), counters })
+    }
+
+    pub fn attachments(&self) -> &[Attachment] {
+        &self.attachments
+    }
+
+    pub fn counts(&self) -> Counts {
+        let mut counts = Counts::default();
+        for &[tickets, unread_heads, unknown_tokens, undecided] in
+            self.counters.get(&0, 0).iter().flat_map(|cpus| cpus.iter())
+        {
+            counts.tickets += tickets;
+            counts.unread_heads += unread_heads;
+            counts.unknown_tokens += unknown_tokens;
+            counts.undecided += undecided;
+        }
+        counts
+    }
+
+    /// A task that hands the program's log records to `tracing`.
+    pub fn forward_logs(&mut self) -> Result<impl Future<Output = ()> + use<>> {
+        let logger = aya_log::EbpfLogger::init(&mut self.ebpf)?;
+        #[expect(unsafe_code, reason = "tokio cannot check who owns a descriptor")]
+        // SAFETY: the logger owns its ring buffer's descriptor, and keeps it until it is dropped.
+        let mut logger = unsafe {
+            tokio::io::unix::AsyncFd::register_with_interest(logger, tokio::io::Interest::READABLE)
+        }
+        .map_err(std::io::Error::from)?;
+        Ok(async move {
+            while let Ok(mut ready) = logger.readable_mut().await {
+                ready.get_inner_mut().flush();
+                ready.clear_ready();
+            }
+        })
+    }
+}
+
+fn map<T: Row>(ebpf: &Ebpf, name: &str) -> Result<&'static [T]> {
+    let Some(Map::Array(array)) = ebpf.map(name) else { bail!("the object has no array {name}") };
+    let info = array.info()?;
+    anyhow::ensure!(
+        info.value_size() as usize == size_of::<T>(),
+        "{name} has another layout; run `cargo xtask build-ebpf`"
+    );
+    tables::mapped(array.fd().as_fd(), info.max_entries()).with_context(|| format!("cannot map {name}"))
+}
+
+/// Names the fix for the usual cause.
+fn explain(what: &str, error: anyhow::Error) -> anyhow::Error {
+    let denied = |cause: &(dyn std::error::Error + 'static)| {
+        cause
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.raw_os_error() == Some(nix::libc::EPERM))
+    };
+    if error.chain().any(denied) {
+        return anyhow!("{what}: not permitted; run as root, or with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN");
+    }
+    error.context(what.to_owned())
+}

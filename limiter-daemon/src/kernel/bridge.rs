@@ -1,0 +1,143 @@
+//! What passes between the daemon and the program through mapped memory: routes and tokens one way,
+//! tickets the other.
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::Result;
+use aya::Ebpf;
+use http::{HeaderMap, HeaderName};
+use limiter_core::connection::{Address, Connection, Flow, Page, SLOTS_PER_PAGE, Taken, Ticket};
+use limiter_core::hash;
+use limiter_core::routes::{RouteEdge, RouteNode};
+use limiter_core::settings::Settings;
+use limiter_core::tokens::{Fingerprint, Learned, Token};
+use limiter_core::units::Ticks;
+
+use super::map;
+use crate::config::Config;
+use crate::policy::ClassId;
+
+pub struct Bridge {
+    settings: &'static Settings,
+    connections: &'static [Connection],
+    pages: &'static [Page],
+    tokens: &'static [Token],
+    nodes: &'static [RouteNode],
+    edges: &'static [RouteEdge],
+}
+
+/// One connection's row.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    row: &'static Connection,
+    flow: Flow,
+}
+
+impl Slot {
+    pub fn begin(self) -> Result<Option<Ticket>, Taken> {
+        self.row.begin(self.flow)
+    }
+
+    pub fn end(self) {
+        self.row.end(self.flow);
+    }
+}
+
+impl Bridge {
+    pub(super) fn new(ebpf: &Ebpf, settings: &'static Settings, listener: SocketAddr) -> Result<Self> {
+        let tokens = map(ebpf, "lim_tokens")?;
+        settings.token_mask.store(tokens.len() as u32 - 1);
+        settings.flow_seed.store(getrandom::u64()?);
+        if !listener.ip().is_unspecified() {
+            settings
+                .address
+                .iter()
+                .zip(Address::from(listener.ip()).0)
+                .for_each(|(word, half)| word.store(half));
+        }
+        settings.port.store(listener.port().into());
+        let (nodes, edges) = (map(ebpf, "lim_route_nodes")?, map(ebpf, "lim_route_edges")?);
+        Ok(Self {
+            settings,
+            connections: map(ebpf, "lim_connections")?,
+            pages: map(ebpf, "lim_pages")?,
+            tokens,
+            nodes,
+            edges,
+        })
+    }
+
+    /// Hands the program a policy's routes, and makes it forget every token. It abstains meanwhile.
+    pub fn publish(&self, config: &Config) {
+        let router = &config.policy.router;
+        let automaton = router.automaton();
+        self.settings.policy_seed.store(0);
+        self.tokens.iter().for_each(Token::forget);
+        for (to, from) in self.nodes.iter().zip(automaton.nodes) {
+            to.otherwise.store(from.otherwise.load());
+            to.route.store(from.route.load());
+            to.class.store(from.class.load());
+            to.cost.store(from.cost.load());
+            to.priority.store(from.priority.load());
+        }
+        for (to, from) in self.edges.iter().zip(automaton.edges) {
+            to.key.store(from.key.load());
+            to.to.store(from.to.load());
+        }
+        self.settings.edge_mask.store(automaton.edge_mask);
+        let mut names = config.identity.headers.0.iter().map(|name| name_hash(config, name));
+        self.settings.credential_names.iter().for_each(|word| word.store(names.next().unwrap_or(0)));
+        self.settings.policy_seed.store(router.seed());
+    }
+
+    /// Lets the program decide later requests of `class` that carry the same credentials.
+    pub fn learn(
+        &self,
+        config: &Config,
+        headers: &HeaderMap,
+        peer: IpAddr,
+        class: ClassId,
+        learned: Learned,
+        now: Ticks,
+    ) {
+        let mut credentials = 0u64;
+        for name in &config.identity.headers.0 {
+            let mut values = headers.get_all(name).into_iter();
+            if let Some(value) = values.next() {
+                credentials =
+                    credentials.wrapping_add(hash::bytes(name_hash(config, name), value.as_bytes()));
+            }
+            // The order of repeated headers matters to the proxy, and a sum would not show it.
+            if values.next().is_some() {
+                return;
+            }
+        }
+        Fingerprint::new(self.settings, credentials, class.0.into(), peer.into()).learn(
+            self.tokens,
+            learned,
+            now,
+        );
+    }
+
+    pub fn slot(&self, peer: SocketAddr) -> Slot {
+        let flow = Flow::new(self.settings.flow_seed.load(), peer.ip().into(), peer.port());
+        Slot { row: &self.connections[flow.slot() as usize], flow }
+    }
+
+    /// Shows that the daemon is alive, and hands `refund` the unused tickets from before `cutoff`.
+    pub fn beat(&self, now: Ticks, cutoff: Ticks, mut refund: impl FnMut(Ticket)) {
+        self.settings.heartbeat.store(now.0);
+        for (page, rows) in self.pages.iter().zip(self.connections.chunks(SLOTS_PER_PAGE as usize)) {
+            if page.ticketed.load() != 0 && page.ticketed.replace(1, 0) {
+                rows.iter().filter_map(|row| row.take_stale(cutoff)).for_each(&mut refund);
+                if rows.iter().any(Connection::has_ticket) {
+                    page.ticketed.store(1);
+                }
+            }
+        }
+    }
+}
+
+fn name_hash(config: &Config, name: &HeaderName) -> u64 {
+    hash::caseless(config.policy.router.seed(), name.as_str().as_bytes())
+}

@@ -1,0 +1,16 @@
+//! The `limiter` agent. `docs/architecture.md` follows a request through these modules.
+//!
+//! This is a library only so that the tests and benchmarks can reach into it.
+
+pub mod admin;
+pub mod admission;
+pub mod agent;
+pub mod cli;
+pub mod clock;
+pub mod config;
+pub mod identity;
+pub mod kernel;
+pub mod logging;
+pub mod policy;
+pub mod proxy;
+pub mod tables;

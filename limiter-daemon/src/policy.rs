@@ -1,0 +1,238 @@
+//! Who may spend how much on what. [`crate::config`] builds a policy, and only a valid one.
+
+mod path;
+mod pattern;
+mod router;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use limiter_core::units::{Charge, Limit, Priority};
+use sha2::{Digest, Sha256};
+
+pub use self::pattern::Pattern;
+pub use self::router::{Router, TooComplex};
+
+pub struct Policy {
+    /// [`ClassId::DEFAULT`] comes first.
+    pub classes: Vec<Arc<Class>>,
+    pub router: Router,
+    pub plans: HashMap<Arc<str>, Arc<Plan>>,
+    pub anonymous: Arc<Plan>,
+    /// For CORS preflights, which carry no credentials: a class and a plan of their own.
+    pub preflight: (Route, Arc<Plan>),
+    /// For an identified tenant with no plan, or an unknown one.
+    pub default_plan: Arc<Plan>,
+    pub tenants: HashMap<Arc<str>, Arc<Tenant>>,
+    pub keys: HashMap<KeyDigest, Arc<Tenant>>,
+}
+
+impl Policy {
+    pub fn class(&self, id: ClassId) -> &Arc<Class> {
+        &self.classes[usize::from(id.0)]
+    }
+
+    pub fn class_named(&self, name: &str) -> Option<&Arc<Class>> {
+        self.classes.iter().find(|class| &*class.name == name)
+    }
+
+    /// The tenant that an identity provider names. A plan in the configuration beats the claimed one.
+    pub fn tenant(&self, name: &str, claimed_plan: Option<&str>) -> Arc<Tenant> {
+        let listed = self.tenants.get(name);
+        if let Some(tenant) = listed.filter(|tenant| tenant.has_own_plan || claimed_plan.is_none()) {
+            return Arc::clone(tenant);
+        }
+        let plan =
+            Arc::clone(claimed_plan.and_then(|plan| self.plans.get(plan)).unwrap_or(&self.default_plan));
+        let unlisted = || Tenant::new(name.into(), Arc::clone(&plan));
+        let tenant = listed.map_or_else(unlisted, |tenant| Tenant::clone(tenant));
+        Arc::new(Tenant { plan, claimed_plan: claimed_plan.map(Arc::from), ..tenant })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ClassId(pub u16);
+
+impl ClassId {
+    pub const DEFAULT: Self = Self(0);
+}
+
+/// A kind of request with a bucket of its own.
+pub struct Class {
+    pub id: ClassId,
+    /// Letters, digits and `-_.`, so that it is safe in headers, keys and labels.
+    pub name: Arc<str>,
+    /// The highest cost among its routes.
+    pub dearest: u32,
+    /// Names the class across reloads and restarts.
+    pub digest: u128,
+}
+
+impl Class {
+    pub fn new(id: ClassId, name: &str, dearest: u32) -> Self {
+        Self { id, name: name.into(), dearest, digest: digest("class", name.as_bytes()) }
+    }
+}
+
+#[derive(Clone)]
+pub struct Route {
+    /// `None` for the route of requests that match nothing.
+    pub pattern: Option<Pattern>,
+    pub class: ClassId,
+    /// `None` for an exempt route.
+    pub charge: Option<Charge>,
+}
+
+impl Route {
+    pub const fn unmatched(class: ClassId) -> Self {
+        Self { pattern: None, class, charge: Some(Charge { cost: 1, priority: Priority::Normal }) }
+    }
+}
+
+/// Limits by class. The entry for [`ClassId::DEFAULT`] also serves every class that has none.
+#[derive(Clone, Default)]
+pub struct Limits(pub Box<[(ClassId, Limit)]>);
+
+impl Limits {
+    #[inline]
+    pub fn entry(&self, class: ClassId) -> Option<Limit> {
+        self.0.iter().find(|(id, _)| *id == class).map(|&(_, limit)| limit)
+    }
+}
+
+pub struct Plan {
+    pub name: Arc<str>,
+    pub default: Limit,
+    /// Without [`ClassId::DEFAULT`].
+    pub limits: Limits,
+    pub max_priority: Priority,
+}
+
+#[derive(Clone)]
+pub struct Tenant {
+    /// Free of control characters, so that it fits a header.
+    pub name: Arc<str>,
+    pub digest: u128,
+    pub plan: Arc<Plan>,
+    /// Whether the configuration names the plan.
+    pub has_own_plan: bool,
+    pub claimed_plan: Option<Arc<str>>,
+    pub limits: Limits,
+}
+
+impl Tenant {
+    pub const LONGEST_NAME: usize = 200;
+
+    pub fn new(name: Arc<str>, plan: Arc<Plan>) -> Self {
+        let digest = digest("tenant", name.as_bytes());
+        Self { name, digest, plan, has_own_plan: false, claimed_plan: None, limits: Limits::default() }
+    }
+
+    pub fn is_valid_name(name: &str) -> bool {
+        (1..=Self::LONGEST_NAME).contains(&name.len())
+            && name.trim() == name
+            && !name.contains(char::is_control)
+    }
+}
+
+/// Whose budget a request spends.
+#[derive(Clone)]
+pub enum Caller<'a> {
+    Tenant(Cow<'a, Arc<Tenant>>),
+    /// By IPv4 address or IPv6 /64.
+    Anonymous(ipnet::IpNet),
+}
+
+impl Caller<'_> {
+    pub fn anonymous(address: std::net::IpAddr) -> Self {
+        let address = address.to_canonical();
+        Self::Anonymous(ipnet::IpNet::new_assert(address, if address.is_ipv4() { 32 } else { 64 }).trunc())
+    }
+
+    pub fn tenant(&self) -> Option<&Arc<Tenant>> {
+        match self {
+            Self::Tenant(tenant) => Some(tenant),
+            Self::Anonymous(_) => None,
+        }
+    }
+
+    pub fn to_owned(&self) -> Caller<'static> {
+        match self {
+            Self::Tenant(tenant) => Caller::Tenant(Cow::Owned(Arc::clone(tenant))),
+            Self::Anonymous(network) => Caller::Anonymous(*network),
+        }
+    }
+
+    /// Names the caller across reloads and restarts.
+    pub fn digest(&self) -> u128 {
+        match self {
+            Self::Tenant(tenant) => tenant.digest,
+            Self::Anonymous(ipnet::IpNet::V4(network)) => network.addr().to_bits().into(),
+            Self::Anonymous(ipnet::IpNet::V6(network)) => network.addr().to_bits() | 1 << 32,
+        }
+    }
+
+    pub fn plan<'a>(&'a self, policy: &'a Policy, class: ClassId) -> &'a Arc<Plan> {
+        match self {
+            Self::Tenant(tenant) => &tenant.plan,
+            Self::Anonymous(_) if class == policy.preflight.0.class => &policy.preflight.1,
+            Self::Anonymous(_) => &policy.anonymous,
+        }
+    }
+
+    /// The configured limit for a class, and the entry that it comes from.
+    pub fn limit(&self, policy: &Policy, class: ClassId) -> (Limit, Source) {
+        configured_limit(self.tenant().map(|tenant| &tenant.limits), self.plan(policy, class), class)
+    }
+}
+
+impl std::fmt::Display for Caller<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Tenant(tenant) => f.write_str(&tenant.name),
+            Self::Anonymous(ipnet::IpNet::V4(network)) => network.addr().fmt(f),
+            Self::Anonymous(network) => network.fmt(f),
+        }
+    }
+}
+
+/// The entries that can give a class its limit, the strongest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    TenantClass,
+    PlanClass,
+    TenantDefault,
+    PlanDefault,
+}
+
+pub fn configured_limit(own: Option<&Limits>, plan: &Plan, class: ClassId) -> (Limit, Source) {
+    let own = |class| own?.entry(class);
+    (own(class).map(|limit| (limit, Source::TenantClass)))
+        .or_else(|| plan.limits.entry(class).map(|limit| (limit, Source::PlanClass)))
+        .or_else(|| own(ClassId::DEFAULT).map(|limit| (limit, Source::TenantDefault)))
+        .unwrap_or((plan.default, Source::PlanDefault))
+}
+
+/// The SHA-256 digest of an API key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct KeyDigest(pub [u8; 32]);
+
+impl KeyDigest {
+    pub fn of(key: &[u8]) -> Self {
+        Self(Sha256::digest(key).into())
+    }
+}
+
+impl std::fmt::Display for KeyDigest {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "sha256:{}", hex::encode(self.0))
+    }
+}
+
+/// A name's digest. Pinned buckets are filed under these, so the recipe must not change.
+pub fn digest(kind: &str, name: &[u8]) -> u128 {
+    let digest: [u8; 32] =
+        Sha256::new().chain_update(kind).chain_update([0]).chain_update(name).finalize().into();
+    u128::from_le_bytes(digest.as_chunks().0[0])
+}

@@ -1,0 +1,67 @@
+//! The HTTP proxy: one thread and one runtime per worker, which share only the buckets.
+//!
+//! A request's path is `worker` (accept), `connection` (HTTP), `exchange` (decide), then `answers`
+//! or `upstream`.
+
+mod answers;
+mod body;
+mod client;
+mod connection;
+mod exchange;
+mod headers;
+mod socket;
+mod tally;
+mod upstream;
+mod worker;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use arc_swap::ArcSwap;
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+
+pub use self::answers::Failure;
+pub use self::tally::Tally;
+pub use self::worker::Workers;
+use crate::admission::Admission;
+use crate::config::Config;
+use crate::kernel::Bridge;
+
+/// What the workers share.
+pub struct Shared {
+    pub config: ArcSwap<Config>,
+    pub admission: Admission,
+    pub bridge: Option<&'static Bridge>,
+    /// One for each worker.
+    pub tallies: Box<[Tally]>,
+    /// The connection limit if the configuration sets none.
+    pub default_max_connections: u32,
+}
+
+impl Shared {
+    pub fn max_connections(&self, config: &Config) -> u32 {
+        config.proxy.max_connections.map_or(self.default_max_connections, u32::from)
+    }
+}
+
+pub fn listen(address: SocketAddr) -> Result<std::net::TcpListener> {
+    let bind = || {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(i32::MAX)?;
+        prepare(socket)
+    };
+    bind().with_context(|| format!("cannot listen on {address}; check that it is this host's, and free"))
+}
+
+/// Accepted connections inherit these options, which saves system calls on each.
+fn prepare(socket: Socket) -> std::io::Result<std::net::TcpListener> {
+    socket.set_nonblocking(true)?;
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10)),
+    )?;
+    Ok(socket.into())
+}

@@ -1,0 +1,111 @@
+//! One request: identify, decide, then refuse or forward.
+
+use std::borrow::Cow;
+use std::convert::Infallible;
+use std::rc::Rc;
+
+use http::request::Parts;
+use http::{Method, Request, Response, header};
+use hyper::body::{Body, Incoming};
+use limiter_core::connection::Ticket;
+use limiter_core::decision::Outcome;
+use limiter_core::tokens::Learned;
+use limiter_core::units::Ticks;
+
+use super::answers::{self, Echo};
+use super::body::{Content, Reply, Upload};
+use super::client::{Client, Turn};
+use super::{headers, upstream};
+use crate::admission::{Decider, Decision};
+use crate::config::Config;
+use crate::identity;
+use crate::policy::Caller;
+
+pub fn handle(
+    client: &Rc<Client>,
+    request: Request<Incoming>,
+) -> impl Future<Output = Result<Response<Reply>, Infallible>> + use<> {
+    let (turn, ticket) = client.begin();
+    async move {
+        let config = turn.worker.config();
+        let (mut head, body) = request.into_parts();
+        let echo = Echo::of(&config, &head.headers);
+        let upload = Upload::new(body, &head, &turn);
+        let progress = upload.progress();
+
+        let (decision, response) = match headers::validate(&head) {
+            Err(failure) => {
+                turn.worker.shared.admission.refund(ticket);
+                (None, Err(failure))
+            }
+            Ok(()) => {
+                let (caller, decision) = judge(&turn, &config, &head, upload.is_end_stream(), ticket);
+                match decision {
+                    Some(refused) if refused.outcome != Outcome::Admitted => {
+                        drop(upload);
+                        (None, Ok(answers::refusal(&config, &refused, &echo)))
+                    }
+                    _ => {
+                        headers::to_upstream(&mut head, &config, turn.peer.ip(), caller.tenant());
+                        (decision, upstream::forward(&turn.worker, &config, head, upload).await)
+                    }
+                }
+            }
+        };
+        let mut response: Response<Content> = response.unwrap_or_else(|failure| {
+            turn.worker.tally().failures(failure).up();
+            answers::failure(failure, &echo)
+        });
+        if let Some(decision) = &decision {
+            answers::stamp(response.headers_mut(), &config, decision, &echo);
+        }
+        if turn.worker.draining.get() || progress.is_some_and(|progress| progress.spoils_connection()) {
+            response.headers_mut().insert(header::CONNECTION, headers::CLOSE);
+        }
+        Ok(response.map(|content| Reply::new(content, turn)))
+    }
+}
+
+/// Finds the caller and the route, and charges the request. An exempt route has no decision.
+fn judge<'a>(
+    turn: &Turn,
+    config: &'a Config,
+    head: &Parts,
+    bodiless: bool,
+    ticket: Option<Ticket>,
+) -> (Caller<'a>, Option<Decision>) {
+    let (shared, policy, peer) = (&turn.worker.shared, &config.policy, turn.peer.ip());
+    let route = policy.router.route(&head.method, head.uri.path());
+    let (route, tenant) = if bodiless && is_preflight(head) && route.charge.is_some() {
+        (&policy.preflight.0, None)
+    } else {
+        (route, identity::identify(config, &head.headers))
+    };
+    let caller = match tenant {
+        Some(tenant) => Caller::Tenant(Cow::Borrowed(tenant)),
+        None => {
+            Caller::anonymous(identity::client_address(peer, &head.headers, &config.identity.trusted_proxies))
+        }
+    };
+    let Some(charge) = route.charge else {
+        shared.admission.refund(ticket);
+        turn.worker.tally().exempt.up();
+        return (caller, None);
+    };
+    let decision = shared.admission.decide(policy, &caller, route.class, charge, ticket);
+    turn.worker.tally().decisions(decision.outcome, decision.by).up();
+    if let (Decider::Proxy, Some(bridge), Some(tenant), Some(account)) =
+        (decision.by, shared.bridge, caller.tenant(), &decision.account)
+    {
+        let learned =
+            Learned { bucket: account.id, max_priority: tenant.plan.max_priority, expires: Ticks::NEVER };
+        bridge.learn(config, &head.headers, peer, route.class, learned, decision.at);
+    }
+    (caller, Some(decision))
+}
+
+fn is_preflight(head: &Parts) -> bool {
+    head.method == Method::OPTIONS
+        && head.headers.contains_key(header::ORIGIN)
+        && head.headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
+}

@@ -1,0 +1,183 @@
+//! The worker threads. The first one accepts, and gives each connection to the least busy.
+
+use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::{JoinSet, spawn_local};
+
+use super::upstream::Pool;
+use super::{Failure, Shared, Tally, answers, connection};
+use crate::config::Config;
+use crate::logging::warn_throttled;
+
+/// A handle on the running workers.
+pub struct Workers {
+    stop: oneshot::Sender<()>,
+    /// Closes when the last worker has ended.
+    running: mpsc::Receiver<()>,
+}
+
+impl Workers {
+    pub fn start(shared: &Arc<Shared>, listener: std::net::TcpListener) -> Result<Self> {
+        let (stop, stopped) = oneshot::channel();
+        let (alive, running) = mpsc::channel(1);
+        let (senders, receivers): (Vec<_>, Vec<_>) =
+            shared.tallies.iter().map(|_| mpsc::unbounded_channel()).unzip();
+        let mut door = Some((listener, senders, stopped));
+        for (index, arrivals) in receivers.into_iter().enumerate() {
+            let (shared, door, alive) = (Arc::clone(shared), door.take(), alive.clone());
+            let (built, result) = std::sync::mpsc::channel();
+            std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+                let runtime = match tokio::runtime::Builder::new_current_thread()
+                    .enable_all()
+                    .build_local(Default::default())
+                {
+                    Ok(runtime) => runtime,
+                    Err(error) => return drop(built.send(error)),
+                };
+                drop(built);
+                runtime.block_on(Worker::new(shared, index).run(door, arrivals));
+                drop(alive);
+            })?;
+            if let Ok(error) = result.recv() {
+                return Err(error.into());
+            }
+        }
+        Ok(Self { stop, running })
+    }
+
+    /// Stops accepting, and returns when every connection has finished.
+    pub async fn drain(mut self) {
+        drop(self.stop);
+        self.running.recv().await;
+    }
+}
+
+type Arrival = (std::net::TcpStream, SocketAddr);
+type Door = (std::net::TcpListener, Vec<mpsc::UnboundedSender<Arrival>>, oneshot::Receiver<()>);
+
+/// What one thread's connections share.
+pub struct Worker {
+    pub shared: Arc<Shared>,
+    index: usize,
+    /// In an `Rc`, so that a request can hold it without touching a counter that other threads use.
+    config: RefCell<Rc<Arc<Config>>>,
+    pub pool: Pool,
+    pub draining: Cell<bool>,
+    /// Each connection's task, to be told when draining starts.
+    pub tasks: RefCell<slab::Slab<Waker>>,
+}
+
+impl Worker {
+    pub fn config(&self) -> Rc<Arc<Config>> {
+        let latest = self.shared.config.load();
+        let mut config = self.config.borrow_mut();
+        if !Arc::ptr_eq(&latest, &config) {
+            *config = Rc::new(Arc::clone(&latest));
+        }
+        Rc::clone(&config)
+    }
+
+    pub fn tally(&self) -> &Tally {
+        &self.shared.tallies[self.index]
+    }
+
+    fn new(shared: Arc<Shared>, index: usize) -> Rc<Self> {
+        let config = RefCell::new(Rc::new(shared.config.load_full()));
+        Rc::new(Self {
+            shared,
+            index,
+            config,
+            pool: Pool::default(),
+            draining: Cell::new(false),
+            tasks: RefCell::default(),
+        })
+    }
+
+    async fn run(self: Rc<Self>, door: Option<Door>, mut arrivals: mpsc::UnboundedReceiver<Arrival>) {
+        let mut chores = JoinSet::new();
+        chores.spawn_local(Rc::clone(&self).tidy());
+        if let Some(door) = door {
+            chores.spawn_local(Rc::clone(&self).accept(door));
+        }
+        while let Some((stream, peer)) = arrivals.recv().await {
+            match TcpStream::from_std(stream) {
+                Ok(stream) => self.serve(stream, peer),
+                Err(_) => self.tally().connections.down(),
+            }
+        }
+        self.draining.set(true);
+        self.tasks.borrow().iter().for_each(|(_, task)| task.wake_by_ref());
+        while self.tally().connections.get() > 0 {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    async fn tidy(self: Rc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            // Reading the configuration also lets go of an old one on an idle worker.
+            self.pool.tidy(&self.config());
+        }
+    }
+
+    async fn accept(self: Rc<Self>, (listener, workers, mut stopped): Door) {
+        let listener = TcpListener::from_std(listener).expect("a new runtime has room for one socket");
+        loop {
+            let accepted = tokio::select! {
+                biased;
+                _ = &mut stopped => return,
+                accepted = listener.accept() => accepted,
+            };
+            match accepted {
+                Ok((stream, peer)) => {
+                    self.place(stream, SocketAddr::new(peer.ip().to_canonical(), peer.port()), &workers)
+                }
+                Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    warn_throttled!(
+                        "cannot accept a connection: {error}; raise the descriptor limit or lower proxy.max_connections"
+                    );
+                    self.pool.clear();
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
+            }
+        }
+    }
+
+    fn place(
+        self: &Rc<Self>,
+        stream: TcpStream,
+        peer: SocketAddr,
+        workers: &[mpsc::UnboundedSender<Arrival>],
+    ) {
+        let tallies = &self.shared.tallies;
+        let most = self.shared.max_connections(&self.config());
+        if Tally::sum(tallies, |tally| &tally.connections) >= most.into() {
+            warn_throttled!(
+                "refusing connections: all {most} are in use; proxy.max_connections sets how many"
+            );
+            self.tally().failures(Failure::TooManyConnections).up();
+            return connection::turn_away(stream, &answers::raw(Failure::TooManyConnections));
+        }
+        let index =
+            (0..tallies.len()).min_by_key(|&index| tallies[index].connections.get()).unwrap_or(self.index);
+        tallies[index].connections.up();
+        if index == self.index {
+            self.serve(stream, peer);
+        } else if !stream.into_std().is_ok_and(|stream| workers[index].send((stream, peer)).is_ok()) {
+            tallies[index].connections.down();
+        }
+    }
+
+    fn serve(self: &Rc<Self>, stream: TcpStream, peer: SocketAddr) {
+        spawn_local(connection::serve(Rc::clone(self), stream, peer));
+    }
+}
