@@ -1,0 +1,45 @@
+//! `cargo xtask bench`: limiter beside its peers, in one run. `docs/benchmarks.md` has the method.
+
+mod cost;
+mod peers;
+mod program;
+mod rig;
+mod table;
+mod wrk;
+
+use clap::{Parser, ValueEnum};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench --")]
+pub struct Options {
+    /// What to measure; everything by default
+    sections: Vec<Section>,
+    /// How often each contender takes its turn
+    #[arg(long, default_value_t = 5)]
+    rounds: usize,
+    /// The length of a turn
+    #[arg(long, default_value_t = 2)]
+    seconds: u64,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Section {
+    /// The kernel program's time per packet
+    Program,
+    /// CPU per admitted and per refused request
+    Cost,
+}
+
+fn main() {
+    let options = Options::parse();
+    let sections = if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
+    for section in sections {
+        // Each section has a thread, and so a network namespace, of its own.
+        std::thread::scope(|scope| {
+            scope.spawn(|| match section {
+                Section::Program => program::run(&options),
+                Section::Cost => cost::run(&options),
+            });
+        });
+    }
+}

@@ -1,0 +1,92 @@
+//! The contenders. Each has one worker, keeps its upstream connections alive and writes no access log.
+//!
+//! Each serves `/open/`, whose limit is never reached, and `/tight/`, whose limit is one a second.
+//! Both are keyed by the `Authorization` header.
+
+use std::any::Any;
+use std::process::Command;
+
+use limiter_tests::{Agent, Lab, tenant};
+
+use crate::rig::{self, GATEWAY, Rig, UPSTREAM};
+
+pub struct Contender {
+    pub name: String,
+    pub port: u16,
+    pub agent: Option<Agent>,
+    _servers: Box<dyn Any>,
+}
+
+impl Contender {
+    pub fn url(&self, path: &str) -> String {
+        format!("http://{GATEWAY}:{}{path}", self.port)
+    }
+}
+
+/// `top` goes before the tables, and `rest` after them.
+pub fn limiter(rig: &Rig, name: &str, top: &str, rest: &str) -> Contender {
+    let config = format!(
+        r#"upstream = "http://{UPSTREAM}"
+workers = 1
+{top}
+[[routes]]
+match = "/tight/*"
+class = "tight"
+[plans.p]
+limits.default.rate = "1000000/s"
+limits.tight.rate = "1/s"
+{}{}{rest}"#,
+        tenant("good", "plan = \"p\""),
+        tenant("bad", "plan = \"p\""),
+    );
+    let agent = rig::on_gateway(|| rig.lab.agent(&config));
+    Contender { name: name.into(), port: agent.address.port(), agent: Some(agent), _servers: Box::new(()) }
+}
+
+/// One process, so that it can be ended by its id.
+pub fn nginx_config(lab: &Lab, top: &str, http: &str) -> String {
+    let folder = lab.path("").display().to_string();
+    format!(
+        "{top} daemon off; master_process off; user root; pid {folder}/nginx.pid; error_log stderr crit; worker_rlimit_nofile 20000;
+         events {{ worker_connections 19000; }}
+         http {{ access_log off; keepalive_requests 100000000; tcp_nodelay on; sendfile on; {http} }}"
+    )
+}
+
+pub fn nginx(rig: &Rig) -> Contender {
+    let zones = "limit_req_zone $http_authorization zone=open:10m rate=1000000r/s;
+                 limit_req_zone $http_authorization zone=tight:10m rate=1r/s; limit_req_status 429;";
+    let locations = "location / { limit_req zone=open burst=1000000 nodelay; proxy_pass http://api; }
+                     location /tight/ { limit_req zone=tight burst=1 nodelay; proxy_pass http://api; }";
+    nginx_with(rig, "nginx `limit_req`", "", zones, locations)
+}
+
+pub fn nginx_with(rig: &Rig, name: &str, top: &str, http: &str, server: &str) -> Contender {
+    let port = rig.lab.port();
+    let http = format!(
+        r#"{http} upstream api {{ server {UPSTREAM}; keepalive 512; keepalive_requests 100000000; }}
+           proxy_http_version 1.1; proxy_set_header Connection ""; proxy_set_header Host $host;
+           proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
+           server {{ listen {port} backlog=4096; {server} }}"#
+    );
+    let config = rig.lab.write(&format!("{port}.conf"), nginx_config(&rig.lab, top, &http));
+    let server = rig.serve(port, Command::new("nginx").arg("-c").arg(config));
+    Contender { name: name.into(), port, agent: None, _servers: Box::new(server) }
+}
+
+/// `action` is what it does to a request over the limit.
+pub fn haproxy(rig: &Rig, name: &str, action: &str) -> Contender {
+    let port = rig.lab.port();
+    let config = format!(
+        "global\n nbthread 1\n maxconn 9000\n\
+         defaults\n mode http\n timeout client 60s\n timeout server 60s\n timeout connect 5s\n timeout tarpit 1s\n option forwardfor\n\
+         frontend gateway\n bind :{port}\n stick-table type string len 64 size 100k expire 10s store http_req_rate(1s)\n \
+         http-request track-sc0 req.hdr(authorization)\n \
+         http-request {action} if {{ path_beg /tight/ }} {{ sc_http_req_rate(0) gt 1 }} || {{ sc_http_req_rate(0) gt 1000000 }}\n \
+         default_backend api\n\
+         backend api\n http-reuse always\n server one {UPSTREAM}\n"
+    );
+    let config = rig.lab.write(&format!("{port}.cfg"), config);
+    let server = rig.serve(port, Command::new("haproxy").args(["-db", "-f"]).arg(config));
+    Contender { name: name.into(), port, agent: None, _servers: Box::new(server) }
+}

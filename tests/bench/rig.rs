@@ -1,0 +1,83 @@
+//! Two hosts on a veth pair. The gateway has core 0; the clients and the upstream share core 1.
+
+use std::net::TcpStream;
+use std::process::Command;
+use std::time::Instant;
+
+use limiter_tests::process::{Process, shell};
+use limiter_tests::{Lab, Remote, wait_for};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+
+pub const GATEWAY: &str = "198.18.0.1";
+pub const UPSTREAM: &str = "198.18.0.2:9000";
+
+pub struct Rig {
+    pub lab: Lab,
+    pub remote: Remote,
+    _upstream: Process,
+}
+
+impl Rig {
+    pub fn new() -> Self {
+        pin(1);
+        let lab = Lab::new();
+        let remote = lab.remote();
+        // On veth, receiving runs on the sender's core unless it is steered.
+        let steer = |interface, mask| {
+            shell(&format!(
+                "unshare --mount sh -ec 'mount -t sysfs none /sys; for queue in /sys/class/net/{interface}/queues/rx-*; do echo {mask} > $queue/rps_cpus; done'"
+            ));
+        };
+        steer("gateway", 1);
+        let big = lab.write("big", vec![b'x'; 1 << 20]);
+        let server = format!(
+            "server {{ listen {UPSTREAM} backlog=4096; location / {{ return 200 '{{\"ok\":true}}'; }} location = /big {{ alias {}; }} }}",
+            big.display()
+        );
+        let config = lab.write("upstream.conf", crate::peers::nginx_config(&lab, "", &server));
+        let log = lab.path("upstream.log");
+        let upstream = remote.run(|| {
+            steer("remote", 2);
+            Process::spawn(Command::new("nginx").arg("-c").arg(config), &log)
+        });
+        wait_for("the upstream", || TcpStream::connect(UPSTREAM).is_ok());
+        Self { lab, remote, _upstream: upstream }
+    }
+
+    /// Starts a server on the gateway's core, and waits until it listens on `port`.
+    pub fn serve(&self, port: u16, command: &mut Command) -> Process {
+        let process = on_gateway(|| Process::spawn(command, &self.lab.path(&format!("{port}.log"))));
+        wait_for("a server to listen", || TcpStream::connect((GATEWAY, port)).is_ok());
+        process
+    }
+}
+
+/// Processes that `start` spawns stay on the gateway's core.
+pub fn on_gateway<T>(start: impl FnOnce() -> T) -> T {
+    pin(0);
+    let started = start();
+    pin(1);
+    started
+}
+
+/// Runs `work`, and returns the seconds for which the gateway's core was busy: its processes,
+/// softirqs and BPF programs alike.
+pub fn gateway_cpu<T>(work: impl FnOnce() -> T) -> (T, f64) {
+    let unused = || {
+        let stat = std::fs::read_to_string("/proc/stat").unwrap();
+        let fields: Vec<f64> =
+            stat.lines().nth(1).unwrap().split(' ').skip(1).map(|field| field.parse().unwrap()).collect();
+        // Idle, waiting for I/O, and taken by the hypervisor, in hundredths of a second.
+        (fields[3] + fields[4] + fields[7]) / 100.0
+    };
+    let (before, started) = (unused(), Instant::now());
+    let result = work();
+    (result, started.elapsed().as_secs_f64() - (unused() - before))
+}
+
+fn pin(core: usize) {
+    let mut cores = CpuSet::new();
+    cores.set(core).unwrap();
+    sched_setaffinity(Pid::from_raw(0), &cores).expect("the benchmarks need two cores");
+}

@@ -1,0 +1,33 @@
+//! Results as Markdown.
+
+pub fn heading(title: &str, columns: &[&str]) {
+    println!("\n### {title}\n\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
+}
+
+pub fn row(name: &str, cells: impl IntoIterator<Item = String>) {
+    println!("| {name} | {} |", cells.into_iter().collect::<Vec<_>>().join(" | "));
+}
+
+pub fn quantile(samples: impl IntoIterator<Item = f64>, quantile: f64) -> f64 {
+    let mut samples: Vec<_> = samples.into_iter().collect();
+    samples.sort_by(f64::total_cmp);
+    samples.get(((samples.len().max(1) - 1) as f64 * quantile).round() as usize).copied().unwrap_or(f64::NAN)
+}
+
+/// The median, then the lowest and the highest.
+pub fn spread(samples: impl IntoIterator<Item = f64, IntoIter: Clone>, decimals: usize) -> String {
+    let samples = samples.into_iter();
+    let [median, low, high] = [0.5, 0.0, 1.0].map(|at| quantile(samples.clone(), at));
+    format!("{median:.decimals$} ({low:.decimals$}–{high:.decimals$})")
+}
+
+/// Gives each contender `rounds` turns, in rotation, so that noise falls on all alike.
+pub fn in_turn<C, T>(contenders: &[C], rounds: usize, mut measure: impl FnMut(&C) -> T) -> Vec<Vec<T>> {
+    let mut results: Vec<Vec<T>> = contenders.iter().map(|_| Vec::new()).collect();
+    for _ in 0..rounds {
+        for (contender, results) in contenders.iter().zip(&mut results) {
+            results.push(measure(contender));
+        }
+    }
+    results
+}

@@ -1,0 +1,135 @@
+//! The real binary, running.
+
+use std::net::{SocketAddr, TcpStream};
+use std::path::PathBuf;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::process::Process;
+use crate::{Client, Lab, Response, wait_for};
+
+/// `LIMITER_BINARY`, or the one that was built beside the running test.
+pub fn binary() -> PathBuf {
+    let beside = || std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("limiter");
+    std::env::var_os("LIMITER_BINARY").map_or_else(beside, PathBuf::from)
+}
+
+pub struct Agent {
+    pub process: Process,
+    /// On loopback. It listens on every address.
+    pub address: SocketAddr,
+    pub admin: SocketAddr,
+    pub config: PathBuf,
+    upstream: SocketAddr,
+}
+
+impl Agent {
+    pub fn start(lab: &Lab, config: &str) -> Self {
+        Self::start_with(lab, config, &[])
+    }
+
+    /// `wrapper` is a command that runs the agent, such as `prlimit`.
+    pub fn start_with(lab: &Lab, config: &str, wrapper: &[&str]) -> Self {
+        let (address, admin, upstream) = (lab.address(), lab.address(), lab.upstream.address);
+        let path = lab.path(&format!("agent-{}.toml", address.port()));
+        std::fs::write(&path, complete(config, address, admin, upstream)).unwrap();
+        let mut agent = Self { process: spawn(&path, wrapper), address, admin, config: path, upstream };
+        agent.wait_until_ready();
+        agent
+    }
+
+    /// Starts it again, after `signal` has ended it.
+    pub fn restart(&mut self, signal: Signal) {
+        self.process.end(signal);
+        self.process = spawn(&self.config, &[]);
+        self.wait_until_ready();
+    }
+
+    /// Rewrites the configuration, and waits until the agent has taken or refused it.
+    pub fn reload(&self, config: &str) {
+        let attempts = || ["reloads", "failed_reloads"].map(|count| self.status()["policy"][count].clone());
+        let before = attempts();
+        std::fs::write(&self.config, complete(config, self.address, self.admin, self.upstream)).unwrap();
+        self.process.signal(Signal::SIGHUP);
+        wait_for("the reload", || attempts() != before);
+    }
+
+    pub fn client(&self) -> Client {
+        Client::connect(self.address)
+    }
+
+    /// One request on a connection of its own.
+    pub fn get(&self, path: &str, tenant: &str) -> Response {
+        self.client().get(path, tenant)
+    }
+
+    pub fn admin(&self, path: &str) -> Response {
+        Client::connect(self.admin).request("GET", path, &[])
+    }
+
+    pub fn status(&self) -> Value {
+        self.admin("/status").json()
+    }
+
+    /// The sum of the samples of `name` that have all of `labels`, such as `by="kernel"`.
+    pub fn metric(&self, name: &str, labels: &[&str]) -> f64 {
+        let page = self.admin("/metrics").text();
+        let is_wanted = |line: &&str| {
+            line.split(['{', ' ']).next() == Some(name) && labels.iter().all(|label| line.contains(label))
+        };
+        let samples: Vec<f64> = page
+            .lines()
+            .filter(is_wanted)
+            .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
+            .collect();
+        assert!(!samples.is_empty(), "no sample of {name} {labels:?} in\n{page}");
+        samples.iter().sum()
+    }
+
+    /// The requests that `by` (`kernel` or `proxy`) has decided.
+    pub fn decided(&self, by: &str) -> f64 {
+        self.metric("limiter_decisions_total", &[&format!("by=\"{by}\"")])
+    }
+
+    /// A `limiter` command with this agent's configuration.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(binary());
+        command.args(arguments).arg("--config").arg(&self.config);
+        command
+    }
+
+    fn wait_until_ready(&mut self) {
+        wait_for("the agent to start", || {
+            assert!(!self.process.has_ended(), "the agent ended");
+            TcpStream::connect(self.admin).is_ok()
+        });
+        assert_eq!(self.admin("/healthz").status, 200);
+    }
+}
+
+fn spawn(config: &std::path::Path, wrapper: &[&str]) -> Process {
+    let mut command = Command::new("env");
+    Process::spawn(
+        command.args(wrapper).arg(binary()).args(["run", "--config"]).arg(config),
+        &config.with_extension("log"),
+    )
+}
+
+fn complete(config: &str, address: SocketAddr, admin: SocketAddr, upstream: SocketAddr) -> String {
+    let top = config.split("\n[").next().unwrap();
+    let unless_set =
+        |key: &str, value: String| match top.lines().any(|line| line.trim_start().starts_with(key)) {
+            true => String::new(),
+            false => format!("{key} = {value}\n"),
+        };
+    [
+        unless_set("listen", format!("\"[::]:{}\"", address.port())),
+        unless_set("upstream", format!("\"http://{upstream}\"")),
+        unless_set("workers", "2".into()),
+        format!("admin.listen = \"{admin}\"\n"),
+        config.replace("@PORT@", &address.port().to_string()),
+    ]
+    .concat()
+}

@@ -1,0 +1,38 @@
+//! `limiter demo`.
+
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use limiter_tests::agent::binary;
+use limiter_tests::process::{Process, output, shell};
+use limiter_tests::{Lab, wait_for};
+use nix::sys::signal::Signal;
+
+#[test]
+fn as_root_the_kernel_decides_and_the_curl_lines_work() {
+    let lab = Lab::new();
+    let mut demo = Process::spawn(Command::new(binary()).args(["demo", "--serve"]), &lab.path("demo.log"));
+    wait_for("the tour", || demo.log().contains("/status"));
+    let tour = demo.log();
+    for line in ["attached (tc)", "3000 x 200 OK", "x 429 Too Many Requests", "decided by the kernel: 29"] {
+        assert!(tour.contains(line), "no {line:?} in\n{tour}");
+    }
+    let lines: Vec<_> = tour.lines().filter(|line| line.starts_with("  curl -i")).collect();
+    assert_eq!(lines.len(), 3);
+    for line in lines {
+        assert!(shell(line).contains("x-ratelimit-remaining"));
+    }
+    assert!(demo.end(Signal::SIGINT).success());
+}
+
+#[test]
+fn without_privileges_it_says_what_is_off() {
+    let lab = Lab::new();
+    std::fs::set_permissions(lab.path(""), PermissionsExt::from_mode(0o755)).unwrap();
+    shell(&format!("cp '{}' '{}'", binary().display(), lab.path("limiter").display()));
+    let tour = output(Command::new(lab.path("limiter")).arg("demo").uid(65534).gid(65534));
+    for line in ["The kernel program is off", "CAP_BPF", "3000 x 200 OK", "x 429", "by the proxy: 3000"] {
+        assert!(tour.contains(line), "no {line:?} in\n{tour}");
+    }
+}

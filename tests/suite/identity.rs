@@ -1,0 +1,75 @@
+//! Who a request is charged to.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use limiter_daemon::policy::KeyDigest;
+use limiter_tests::{Client, Lab, policy};
+
+fn basic(pair: &str) -> String {
+    format!("Authorization: Basic {}", BASE64_STANDARD.encode(pair))
+}
+
+#[test]
+fn all_of_a_tenants_keys_share_its_bucket_in_every_form() {
+    let lab = Lab::new();
+    let keys = format!(
+        "[tenants.\"café\"]\nplan = \"p\"\nkeys = [\"{}\", \"{}\"]",
+        KeyDigest::of(b"one"),
+        KeyDigest::of(b"two")
+    );
+    let agent = lab.agent(&(policy(r#"rate = "50/day""#, &[]) + &keys));
+    let mut client = agent.client();
+    let forms = [
+        vec!["Authorization: Bearer one"],
+        vec!["X-Api-Key: two"],
+        vec!["Authorization: Bearer junk", "x-api-key: one"],
+    ];
+    let basics = [basic("one:"), basic("two:anything")];
+    let mut left = 50;
+    for headers in forms.into_iter().chain(basics.iter().map(|header| vec![&**header])) {
+        for _ in 0..2 {
+            let response = client.request("GET", "/", &headers);
+            left -= 1;
+            assert_eq!(
+                (response.remaining(), &response.json()["headers"]["x-limiter-tenant"]),
+                (left, &"café".into())
+            );
+        }
+    }
+    assert_eq!(agent.decided("kernel"), 5.0);
+}
+
+#[test]
+fn the_key_can_be_the_password_or_in_another_header() {
+    let lab = Lab::new();
+    let identity = "[identity]\nheaders = [\"authorization\", \"Api_Token\"]\nbasic = \"password\"";
+    let agent = lab.agent(&(policy(r#"rate = "50/day""#, &["a"]) + identity));
+    let limit = |header: &str| agent.client().request("GET", "/", &[header]).number("x-ratelimit-limit");
+    assert_eq!([limit(&basic("user:key-a")), limit("api_token: key-a")], [50, 50]);
+    assert_eq!(
+        [limit(&basic("key-a:")), limit("x-api-key: key-a")],
+        [20, 20],
+        "the built-in anonymous burst"
+    );
+}
+
+#[test]
+fn unknown_tokens_share_their_addresss_bucket() {
+    let lab = Lab::new();
+    let extra =
+        "[plans.anonymous]\nlimits.default.rate = \"9/day\"\n[identity]\ntrusted_proxies = [\"127.0.0.9\"]";
+    let agent = lab.agent(&(policy(r#"rate = "50/day""#, &[]) + extra));
+    let left = |host, header: &str| {
+        Client::connect_from([127, 0, 0, host].into(), agent.address)
+            .request("GET", "/", &[header])
+            .remaining()
+    };
+    assert_eq!(
+        [left(2, "X-Api-Key: a"), left(2, "X-Api-Key: b"), left(2, "X-Forwarded-For: 192.0.2.1")],
+        [8, 7, 6]
+    );
+    assert_eq!([left(3, "A: b"), left(9, "X-Forwarded-For: 192.0.2.1, 127.0.0.2:4711")], [8, 5]);
+    let v6 = ["2001:db8:0:1::1", "[2001:db8:0:1::2]:80", "2001:db8:0:2::1"]
+        .map(|address| left(9, &format!("X-Forwarded-For: {address}")));
+    assert_eq!(v6, [8, 7, 8], "one bucket for each /64");
+}

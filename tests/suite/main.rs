@@ -1,0 +1,9 @@
+//! Black-box tests of the real binary, kernel and Redis. Run them with `cargo xtask test`.
+
+mod demo;
+mod identity;
+mod kernel;
+mod limits;
+mod packets;
+mod proxy;
+mod reload;
