@@ -55,6 +55,7 @@ pub fn run(options: &Options) {
             .take(length - request("").len())
             .collect();
         let mut packet = packet(request(&token), PORT);
+        packet.from.set_port(length as u16);
         row(name, &mut |program| {
             program.learn(&token, "a", "default");
             typical(|| {
