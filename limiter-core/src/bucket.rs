@@ -15,7 +15,7 @@ row! {
         pub(crate) burst: u32,
         /// Changes with the owner, so that a stale reference cannot charge the next one. 0 is unused.
         pub(crate) generation: u32,
-        /// Units admitted by this host, ever.
+        /// Units that this host has admitted and not yet reported to the fleet.
         pub(crate) spent: u64,
         /// How far `spent` may grow before the fleet has to be asked.
         pub(crate) ceiling: u64,
@@ -99,6 +99,7 @@ impl Bucket {
             let backlog = rescale(full_at - now, Ticks(self.pace.load()), interval);
             self.write_limit(limit, dearest);
             self.asked_until.store(0);
+            self.ceiling.store(0);
             now + backlog.min(interval.times(limit.burst()) + old_refill)
         });
     }
@@ -118,8 +119,14 @@ impl Bucket {
     pub fn adjust(&self, at: Ticks, change: impl FnOnce(f64) -> f64) {
         self.locked(|full_at| {
             let pace = self.pace.load() as f64;
-            let used = change((full_at - at).0 as f64 / pace);
-            at + Ticks(((used * pace) as u64).min(LONGEST_BACKLOG))
+            let before = (full_at - at).0 as f64 / pace;
+            let used = change(before);
+            // Floats are coarser than ticks: leave an unchanged level alone, and round the rest down.
+            if used == before {
+                full_at
+            } else {
+                at + Ticks((((used - 1e-6) * pace) as u64).min(LONGEST_BACKLOG))
+            }
         });
     }
 
@@ -144,12 +151,24 @@ impl Bucket {
         self.backlog(now).0 as f64 / self.pace.load().max(1) as f64
     }
 
+    pub fn interval(&self) -> Ticks {
+        Ticks(self.interval.load())
+    }
+
+    pub fn burst(&self) -> u32 {
+        self.burst.load()
+    }
+
+    pub fn dearest(&self) -> u32 {
+        self.dearest.load()
+    }
+
     #[inline]
     pub fn pace(&self) -> Ticks {
         Ticks(self.pace.load())
     }
 
-    /// Units admitted by this host since the row was assigned. Refunds can lower it.
+    /// Units that this host has admitted and not yet reported. Negative after a late refund.
     #[inline]
     pub fn spent(&self) -> i64 {
         self.spent.load() as i64
@@ -159,6 +178,16 @@ impl Bucket {
     #[inline(always)]
     pub fn allowance(&self) -> i64 {
         self.ceiling.load().wrapping_sub(self.spent.load()) as i64
+    }
+
+    /// Marks `units` as reported. The allowance stays as it is.
+    pub fn settle(&self, units: i64) {
+        self.ceiling.add(units.wrapping_neg() as u64);
+        self.spent.add(units.wrapping_neg() as u64);
+    }
+
+    pub fn ceiling(&self) -> i64 {
+        self.ceiling.load() as i64
     }
 
     /// Lets [`Self::spent`] grow to `ceiling`.

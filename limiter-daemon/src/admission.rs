@@ -1,16 +1,15 @@
 //! Deciding a request in the daemon: take the kernel's ticket if it is right, or else run the same function.
 
-mod ledger;
-
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use limiter_core::connection::Ticket;
-use limiter_core::decision::{Budget, Outcome, Undecided, decide};
+use limiter_core::decision::{Budget, Conditions, Outcome, Undecided, Verdict, admit_prepaid, decide};
 use limiter_core::units::{Charge, Ticks};
 
-pub use self::ledger::{Account, Ledger, Occupancy, Rows};
 use crate::clock;
+use crate::fleet::Fleet;
+use crate::ledger::{Account, Ledger, Rows};
 use crate::policy::{Caller, ClassId, Policy};
 use crate::tables::Tables;
 
@@ -20,6 +19,7 @@ pub const TICKET_LIFE: Ticks = Ticks::from_millis(100);
 pub struct Admission {
     pub tables: Tables,
     pub ledger: Ledger,
+    pub fleet: Option<Arc<Fleet>>,
     refunds: AtomicU64,
 }
 
@@ -53,12 +53,12 @@ pub struct Decision {
 }
 
 impl Admission {
-    pub fn new(tables: Tables, rows: Rows) -> Self {
-        Self { tables, ledger: Ledger::new(tables.buckets, rows), refunds: AtomicU64::new(0) }
+    pub fn new(tables: Tables, rows: Rows, fleet: Option<Arc<Fleet>>) -> Self {
+        Self { tables, ledger: Ledger::new(tables.buckets, rows), fleet, refunds: AtomicU64::new(0) }
     }
 
     /// Charges a request exactly once. A ticket that is not used is refunded.
-    pub fn decide(
+    pub async fn decide(
         &self,
         policy: &Policy,
         caller: &Caller<'_>,
@@ -90,20 +90,16 @@ impl Admission {
                 Outcome::Shed => TICKET_LIFE,
             };
             if now - ticket.issued_at < lasts {
+                self.count(&account, charge, outcome, ticket.issued_at);
                 return decision(outcome, Decider::Kernel, budget, Some(account));
             }
         }
         self.refund(ticket);
-        loop {
-            match decide(account.bucket, account.id.generation, charge, conditions) {
-                Ok(verdict) => {
-                    return decision(verdict.outcome, Decider::Proxy, budget(verdict), Some(account));
-                }
-                Err(Undecided::Contended) => std::hint::spin_loop(),
-                Err(Undecided::Reassigned) => unreachable!("an account in use keeps its row"),
-                Err(Undecided::NoAllowance) => unreachable!("allowances bind only in a fleet"),
-            }
-        }
+        let verdict = match self.decide_here(&account, charge, conditions) {
+            Some(verdict) => verdict,
+            None => Box::pin(self.ask_fleet(&account, charge, conditions)).await,
+        };
+        decision(verdict.outcome, Decider::Proxy, budget(verdict), Some(account))
     }
 
     /// Gives back what the kernel charged for a ticket that no request used.
@@ -131,6 +127,43 @@ impl Admission {
                 None => account.caller.clone(),
             };
             account.follow(caller.limit(policy, class.id).0, class, clock::now());
+        }
+    }
+
+    /// `None` if the allowance is gone.
+    fn decide_here(&self, account: &Arc<Account>, charge: Charge, conditions: Conditions) -> Option<Verdict> {
+        loop {
+            match decide(account.bucket, account.id.generation, charge, conditions) {
+                Ok(verdict) => {
+                    self.count(account, charge, verdict.outcome, conditions.now);
+                    return Some(verdict);
+                }
+                Err(Undecided::Contended) => std::hint::spin_loop(),
+                Err(Undecided::NoAllowance)
+                    if self.fleet.as_ref().is_some_and(|fleet| fleet.prime(account, conditions.now)) => {}
+                Err(Undecided::NoAllowance) => return None,
+                Err(Undecided::Reassigned) => unreachable!("an account in use keeps its row"),
+            }
+        }
+    }
+
+    /// Without an answer in time, the replica decides: the limiter fails open.
+    async fn ask_fleet(&self, account: &Arc<Account>, charge: Charge, conditions: Conditions) -> Verdict {
+        if let Some(fleet) = &self.fleet
+            && let Some(verdict) = fleet.ask(account, charge.cost, conditions.now).await
+        {
+            if verdict.outcome == Outcome::Admitted {
+                admit_prepaid(account.bucket, charge, conditions);
+            }
+            return verdict;
+        }
+        let open = Conditions { now: clock::now(), rationed: false, ..conditions };
+        self.decide_here(account, charge, open).expect("no allowance binds")
+    }
+
+    fn count(&self, account: &Arc<Account>, charge: Charge, outcome: Outcome, at: Ticks) {
+        if let Some(fleet) = &self.fleet {
+            fleet.count(account, charge.cost, outcome, at);
         }
     }
 }

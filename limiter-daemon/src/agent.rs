@@ -16,9 +16,11 @@ use tokio::task::{spawn_blocking, spawn_local};
 use tracing::{error, info, warn};
 
 use crate::admin::status::Reloads;
-use crate::admission::{Admission, Rows, TICKET_LIFE};
+use crate::admission::{Admission, TICKET_LIFE};
 use crate::config::{Config, Host, KernelMode, Problem};
+use crate::fleet::Fleet;
 use crate::kernel::Kernel;
+use crate::ledger::Rows;
 use crate::proxy::{self, Shared, Tally, Workers};
 use crate::tables::Tables;
 use crate::{admin, clock};
@@ -26,7 +28,7 @@ use crate::{admin, clock};
 /// How often the kernel program hears from the daemon, and unused tickets are collected.
 const BEAT: Duration = Duration::from_millis(50);
 
-/// The running agent. It lives on a [`runtime`].
+/// The running agent. It lives on a [`crate::threads::runtime`].
 pub struct Agent {
     pub listen: SocketAddr,
     pub admin: Option<SocketAddr>,
@@ -41,12 +43,8 @@ pub struct Agent {
     started: Instant,
 }
 
-pub fn runtime() -> std::io::Result<tokio::runtime::LocalRuntime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default())
-}
-
 impl Agent {
-    pub fn start(config: Config) -> Result<Rc<Self>> {
+    pub async fn start(config: Config) -> Result<Rc<Self>> {
         let host = config.host.clone();
         let default_max_connections = raise_descriptor_limit()?;
         let listener = proxy::listen(host.listen)?;
@@ -64,6 +62,10 @@ impl Agent {
             Err(_) => Tables::in_memory(rows.total())?,
         };
         log_kernel(&kernel, host.kernel.mode);
+        let fleet = match &host.redis {
+            Some(redis) => Some(Fleet::join(redis, tables).await?),
+            None => None,
+        };
 
         let workers = host.workers.map_or_else(
             || std::thread::available_parallelism().map_or(1, usize::from),
@@ -71,7 +73,7 @@ impl Agent {
         );
         let shared = Arc::new(Shared {
             config: ArcSwap::from_pointee(config),
-            admission: Admission::new(tables, rows),
+            admission: Admission::new(tables, rows, fleet),
             bridge: kernel.as_ref().ok().map(|kernel| kernel.bridge),
             tallies: (0..workers).map(|_| Tally::default()).collect(),
             default_max_connections,
@@ -150,6 +152,9 @@ impl Agent {
                     Tally::sum(&self.shared.tallies, |tally| &tally.connections)
                 );
             }
+        }
+        if let Some(fleet) = &self.shared.admission.fleet {
+            fleet.leave().await;
         }
         drop(self.kernel.replace(Err("the agent has stopped".into())));
     }

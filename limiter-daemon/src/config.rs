@@ -3,6 +3,7 @@
 mod file;
 mod policy;
 mod problem;
+mod redis;
 mod sections;
 mod source;
 mod template;
@@ -11,6 +12,7 @@ pub mod values;
 use std::path::Path;
 
 pub use self::problem::{Problem, choose};
+pub use self::redis::{Redis, Topology, Url};
 pub use self::sections::*;
 use self::source::Source;
 pub use self::template::{Field, Template};
@@ -30,25 +32,27 @@ pub struct Config {
 }
 
 /// What takes a restart to change.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Host {
     pub listen: std::net::SocketAddr,
     pub workers: Option<std::num::NonZero<u16>>,
     pub admin: Admin,
     pub kernel: Kernel,
     pub buckets: Buckets,
+    pub redis: Option<Redis>,
 }
 
 impl Host {
     /// The names of the settings that differ.
     pub fn differences(&self, other: &Self) -> Vec<&'static str> {
-        let Self { listen, workers, admin, kernel, buckets } = self;
+        let Self { listen, workers, admin, kernel, buckets, redis } = self;
         let same = [
             ("listen", *listen == other.listen),
             ("workers", *workers == other.workers),
             ("[admin]", *admin == other.admin),
             ("[kernel]", *kernel == other.kernel),
             ("[buckets]", *buckets == other.buckets),
+            ("[redis]", *redis == other.redis),
         ];
         same.into_iter().filter(|(_, same)| !same).map(|(name, _)| name).collect()
     }
@@ -81,6 +85,7 @@ impl Config {
                 "point it at your API",
             ));
         }
+        let redis = main.redis.map(|section| Redis::new(section, &source)).transpose()?;
         let own = file::Part { routes: main.routes, plans: main.plans, tenants: main.tenants };
         let mut parts = vec![];
         for included in source.includes(&main.include)? {
@@ -95,6 +100,7 @@ impl Config {
                 admin: main.admin,
                 kernel: main.kernel,
                 buckets: main.buckets,
+                redis,
             },
             upstream: upstream.into_inner().0,
             proxy: main.proxy,

@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::attach::{Attachment, Hook};
 pub use self::bridge::{Bridge, Slot};
-use crate::admission::Rows;
 use crate::config::{self, KernelMode};
+use crate::ledger::Rows;
 use crate::tables::{self, Tables};
 
 /// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.

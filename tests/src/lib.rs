@@ -3,11 +3,13 @@
 //! Each test runs in a network namespace of its own, so nothing reaches the host's network.
 
 pub mod agent;
+pub mod certificates;
 pub mod client;
 pub mod lab;
 pub mod packet;
 pub mod process;
 pub mod program;
+pub mod redis;
 pub mod upstream;
 
 use std::time::{Duration, Instant};

@@ -75,7 +75,7 @@ impl Drop for Process {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let log = self.log();
-            let tail: Vec<_> = log.lines().rev().take(30).collect();
+            let tail: Vec<_> = log.lines().rev().take(12).collect();
             eprintln!(
                 "--- {}\n{}",
                 self.log.display(),

@@ -10,10 +10,10 @@ use aya::programs::{SchedClassifier, TestRun, TestRunOptions, Xdp};
 use limiter_core::connection::Ticket;
 use limiter_core::tokens::Learned;
 use limiter_core::units::Ticks;
-use limiter_daemon::admission::{Account, Admission, Rows};
 use limiter_daemon::clock;
 use limiter_daemon::config::Config;
 use limiter_daemon::kernel::{Hook, Kernel};
+use limiter_daemon::ledger::{Account, Ledger, Rows};
 use limiter_daemon::policy::Caller;
 
 pub const PORT: u16 = 8080;
@@ -21,7 +21,7 @@ pub const PORT: u16 = 8080;
 pub struct Program {
     pub kernel: Kernel,
     pub config: Config,
-    admission: Admission,
+    ledger: Ledger,
     hook: Hook,
 }
 
@@ -47,7 +47,7 @@ impl Program {
                 .load(),
         };
         loaded.unwrap_or_else(|error| panic!("{error}"));
-        Self { admission: Admission::new(kernel.tables, rows), kernel, config, hook }
+        Self { ledger: Ledger::new(kernel.tables.buckets, rows), kernel, config, hook }
     }
 
     /// Does what the proxy does when it has verified `authorization` as `tenant`'s.
@@ -55,8 +55,7 @@ impl Program {
         let (policy, now) = (&self.config.policy, clock::now());
         let (class, tenant) = (policy.class_named(class).unwrap(), policy.tenant(tenant, None));
         let caller = Caller::Tenant(Cow::Borrowed(&tenant));
-        let account =
-            self.admission.ledger.account(&caller, class, caller.limit(policy, class.id).0, now).unwrap();
+        let account = self.ledger.account(&caller, class, caller.limit(policy, class.id).0, now).unwrap();
         let headers = [(http::header::AUTHORIZATION, authorization.parse().unwrap())].into_iter().collect();
         let learned =
             Learned { bucket: account.id, max_priority: tenant.plan.max_priority, expires: Ticks::NEVER };

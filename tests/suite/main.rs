@@ -1,9 +1,11 @@
 //! Black-box tests of the real binary, kernel and Redis. Run them with `cargo xtask test`.
 
 mod demo;
+mod fleet;
 mod identity;
 mod kernel;
 mod limits;
 mod packets;
 mod proxy;
+mod redis;
 mod reload;

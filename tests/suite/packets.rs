@@ -23,7 +23,7 @@ pub fn request(client: u16) -> Packet {
     )
 }
 
-pub fn on_both_hooks(test: impl Fn(&Program, &limiter_daemon::admission::Account)) {
+pub fn on_both_hooks(test: impl Fn(&Program, &limiter_daemon::ledger::Account)) {
     for hook in [Hook::Xdp, Hook::Tc] {
         let program = Program::load(hook, POLICY);
         test(&program, &program.learn("Bearer key-a", "a", "default"));

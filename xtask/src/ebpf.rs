@@ -85,7 +85,7 @@ fn registry(sh: &Shell) -> Result<PathBuf> {
 
 /// An object's instructions and map layouts. The whole file would not do: symbol names change with
 /// the place of the build.
-fn essence(sh: &Shell, path: &Path) -> Result<(Vec<String>, BTreeMap<String, [u32; 5]>)> {
+fn essence(sh: &Shell, path: &Path) -> Result<impl PartialEq + use<>> {
     let object = aya_obj::Object::parse(&sh.read_binary_file(path)?)?;
     let mut functions: Vec<_> =
         object.functions.values().map(|function| format!("{:?}", function.instructions)).collect();
@@ -93,5 +93,8 @@ fn essence(sh: &Shell, path: &Path) -> Result<(Vec<String>, BTreeMap<String, [u3
     let layout = |map: &aya_obj::Map| {
         [map.map_type(), map.key_size(), map.value_size(), map.max_entries(), map.map_flags()]
     };
-    Ok((functions, object.maps.iter().map(|(name, map)| (name.clone(), layout(map))).collect()))
+    Ok((
+        functions,
+        object.maps.iter().map(|(name, map)| (name.clone(), layout(map))).collect::<BTreeMap<_, _>>(),
+    ))
 }

@@ -40,7 +40,7 @@ fn main() -> Result<()> {
 }
 
 fn test(sh: &Shell, arguments: &[String]) -> Result<()> {
-    tools::debian(sh, &["iproute2", "nftables", "ethtool", "curl"])?;
+    tools::debian(sh, &["iproute2", "nftables", "ethtool", "curl", "redis-server", "openssl"])?;
     ebpf::verify(sh)?;
     let runner = root_runner();
     cmd!(sh, "cargo test --locked --workspace --no-fail-fast {runner...} -- {arguments...}").run()?;
@@ -55,7 +55,7 @@ fn lint(sh: &Shell) -> Result<()> {
 }
 
 fn bench(sh: &Shell, arguments: &[String]) -> Result<()> {
-    tools::debian(sh, &["iproute2", "ethtool", "nginx", "haproxy", "wrk"])?;
+    tools::debian(sh, &["iproute2", "ethtool", "nginx", "haproxy", "wrk", "redis-server"])?;
     cmd!(sh, "cargo build --locked --release").run()?;
     let runner = root_runner();
     cmd!(sh, "cargo run --locked --package limiter-tests --example bench {runner...} -- {arguments...}")

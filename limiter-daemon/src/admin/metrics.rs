@@ -3,6 +3,7 @@
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
 use super::status::Status;
+use crate::fleet::Link;
 use crate::kernel::Hook;
 
 pub fn render(status: &Status) -> String {
@@ -20,7 +21,7 @@ pub fn render(status: &Status) -> String {
     page.one("connections", "Open client connections.", status.connections as f64);
     page.one("max_connections", "The limit on client connections.", status.max_connections.into());
 
-    let buckets = |figure: fn(&crate::admission::Occupancy) -> f64| {
+    let buckets = |figure: fn(&crate::ledger::Occupancy) -> f64| {
         status.buckets.iter().map(move |(callers, rows)| ([&**callers], figure(rows)))
     };
     page.add("bucket_rows", "Rows in the bucket table.", ["callers"], buckets(|rows| rows.rows.into()));
@@ -62,6 +63,20 @@ pub fn render(status: &Status) -> String {
         reasons.map(|(name, count)| ([name], count as f64)),
     );
     page.one("kernel_refunds_total", "Tickets that no request used.", kernel.refunded_tickets as f64);
+
+    let redis = &status.redis;
+    let states = Link::ALL.map(|state| ([state.name()], f64::from(state == redis.state)));
+    page.add("redis_state", "1 for the state of the link to Redis.", ["state"], states);
+    page.one("fleet_hosts", "The hosts that share the limits.", redis.hosts.into());
+    page.one("redis_batches_total", "Batches that Redis has answered.", redis.batches as f64);
+    page.one("redis_reports_total", "Bucket reports in those batches.", redis.reports as f64);
+    page.one("redis_errors_total", "Batches that failed.", redis.errors as f64);
+    page.one("redis_waits_total", "Requests that waited for Redis.", redis.waits as f64);
+    page.one(
+        "redis_unanswered_waits_total",
+        "Those that went on without its answer.",
+        redis.unanswered_waits as f64,
+    );
 
     let factors = status.backstop.factors.iter().map(|(priority, &factor)| ([&**priority], factor));
     page.add("backstop_factor", "The part of each limit that is in force.", ["priority"], factors);

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::admission::Occupancy;
 use crate::kernel::{Attachment, Counts, Hook};
+use crate::ledger::Occupancy;
 
 pub type ByName<T> = BTreeMap<String, T>;
 
@@ -18,7 +18,7 @@ pub struct Status {
     pub draining: bool,
     pub policy: Policy,
     pub kernel: Kernel,
-    pub redis: Redis,
+    pub redis: crate::fleet::Status,
     pub backstop: Backstop,
     /// By outcome, then by who decided.
     pub decisions: ByName<ByName<u64>>,
@@ -57,11 +57,6 @@ pub struct Kernel {
     #[serde(flatten)]
     pub counts: Counts,
     pub refunded_tickets: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Redis {
-    pub state: String,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -33,7 +33,7 @@ impl Agent {
                 reloads: self.reloads.borrow().clone(),
             },
             kernel: self.kernel_status(),
-            redis: status::Redis { state: "off".into() },
+            redis: self.shared.admission.fleet.as_ref().map(|fleet| fleet.status()).unwrap_or_default(),
             backstop: status::Backstop {
                 factors: by_name(Priority::ALL.map(|priority| (priority.name(), factor(priority)))),
             },

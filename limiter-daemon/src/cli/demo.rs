@@ -14,7 +14,7 @@ use http::Response;
 
 use self::toy::Client;
 use super::{key, run};
-use crate::agent::{self, Agent};
+use crate::agent::Agent;
 use crate::config::Config;
 use crate::logging;
 use crate::policy::KeyDigest;
@@ -33,14 +33,14 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     logging::start("error");
-    agent::runtime()?.block_on(async {
+    crate::threads::runtime()?.block_on(async {
         let stop = run::stop_signal()?;
         let (bigcorp, scraper) = (key::generate()?, key::generate()?);
         let text = include_str!("demo/demo.toml")
             .replace("@UPSTREAM@", &toy::start_upstream().await?.to_string())
             .replace("@bigcorp@", &KeyDigest::of(bigcorp.as_bytes()).to_string())
             .replace("@scraper@", &KeyDigest::of(scraper.as_bytes()).to_string());
-        let agent = Agent::start(Config::parse(Path::new("demo.toml"), &text)?)?;
+        let agent = Agent::start(Config::parse(Path::new("demo.toml"), &text)?).await?;
         let show = async {
             tour(&agent, &bigcorp, &scraper).await?;
             invite(&agent, &bigcorp, &scraper, arguments.serve)?;

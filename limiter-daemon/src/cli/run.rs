@@ -4,18 +4,18 @@ use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::Common;
-use crate::agent::{self, Agent};
+use crate::agent::Agent;
 use crate::logging;
 
 pub fn run(common: &Common) -> Result<()> {
-    let runtime = agent::runtime()?;
+    let runtime = crate::threads::runtime()?;
     let result = runtime.block_on(async {
         // Before anything slow: the default for each of these is to die.
         let mut hangup = signal(SignalKind::hangup())?;
         let stop = stop_signal()?;
         let config = common.load()?;
         logging::start("info");
-        let agent = Agent::start(config)?;
+        let agent = Agent::start(config).await?;
         let reloads = async {
             while hangup.recv().await.is_some() {
                 // The agent has logged the problem.

@@ -24,6 +24,7 @@ pub struct Main {
     pub admin: sections::Admin,
     pub kernel: sections::Kernel,
     pub buckets: sections::Buckets,
+    pub redis: Option<Spanned<super::redis::Section>>,
     pub proxy: sections::Proxy,
     pub identity: sections::Identity,
     pub responses: sections::Responses,

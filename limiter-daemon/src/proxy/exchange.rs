@@ -39,7 +39,7 @@ pub fn handle(
                 (None, Err(failure))
             }
             Ok(()) => {
-                let (caller, decision) = judge(&turn, &config, &head, upload.is_end_stream(), ticket);
+                let (caller, decision) = judge(&turn, &config, &head, upload.is_end_stream(), ticket).await;
                 match decision {
                     Some(refused) if refused.outcome != Outcome::Admitted => {
                         drop(upload);
@@ -67,7 +67,7 @@ pub fn handle(
 }
 
 /// Finds the caller and the route, and charges the request. An exempt route has no decision.
-fn judge<'a>(
+async fn judge<'a>(
     turn: &Turn,
     config: &'a Config,
     head: &Parts,
@@ -92,7 +92,7 @@ fn judge<'a>(
         turn.worker.tally().exempt.up();
         return (caller, None);
     };
-    let decision = shared.admission.decide(policy, &caller, route.class, charge, ticket);
+    let decision = shared.admission.decide(policy, &caller, route.class, charge, ticket).await;
     turn.worker.tally().decisions(decision.outcome, decision.by).up();
     if let (Decider::Proxy, Some(bridge), Some(tenant), Some(account)) =
         (decision.by, shared.bridge, caller.tenant(), &decision.account)

@@ -33,22 +33,10 @@ impl Workers {
         let mut door = Some((listener, senders, stopped));
         for (index, arrivals) in receivers.into_iter().enumerate() {
             let (shared, door, alive) = (Arc::clone(shared), door.take(), alive.clone());
-            let (built, result) = std::sync::mpsc::channel();
-            std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
-                let runtime = match tokio::runtime::Builder::new_current_thread()
-                    .enable_all()
-                    .build_local(Default::default())
-                {
-                    Ok(runtime) => runtime,
-                    Err(error) => return drop(built.send(error)),
-                };
-                drop(built);
-                runtime.block_on(Worker::new(shared, index).run(door, arrivals));
+            crate::threads::spawn(format!("worker-{index}"), move || async move {
+                Worker::new(shared, index).run(door, arrivals).await;
                 drop(alive);
             })?;
-            if let Ok(error) = result.recv() {
-                return Err(error.into());
-            }
         }
         Ok(Self { stop, running })
     }
@@ -60,6 +48,9 @@ impl Workers {
     }
 }
 
+/// A request can hold this without touching a counter that other threads use.
+#[expect(clippy::redundant_allocation, reason = "the `Rc` is there for its counter")]
+type LocalConfig = Rc<Arc<Config>>;
 type Arrival = (std::net::TcpStream, SocketAddr);
 type Door = (std::net::TcpListener, Vec<mpsc::UnboundedSender<Arrival>>, oneshot::Receiver<()>);
 
@@ -67,8 +58,7 @@ type Door = (std::net::TcpListener, Vec<mpsc::UnboundedSender<Arrival>>, oneshot
 pub struct Worker {
     pub shared: Arc<Shared>,
     index: usize,
-    /// In an `Rc`, so that a request can hold it without touching a counter that other threads use.
-    config: RefCell<Rc<Arc<Config>>>,
+    config: RefCell<LocalConfig>,
     pub pool: Pool,
     pub draining: Cell<bool>,
     /// Each connection's task, to be told when draining starts.
@@ -76,7 +66,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn config(&self) -> Rc<Arc<Config>> {
+    pub fn config(&self) -> LocalConfig {
         let latest = self.shared.config.load();
         let mut config = self.config.borrow_mut();
         if !Arc::ptr_eq(&latest, &config) {

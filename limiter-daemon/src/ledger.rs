@@ -3,6 +3,8 @@
 //! Rows are handed out on demand. Only a bucket that is full, and that nothing refers to, gives up
 //! its row, so eviction forgets nothing. Tenants and anonymous callers have separate rows.
 
+mod account;
+
 use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,32 +16,13 @@ use limiter_core::units::{Limit, Ticks};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub use self::account::Account;
 use crate::config::Config;
 use crate::logging::warn_throttled;
 use crate::policy::{Caller, Class};
 
 /// How long a bucket stays full before its row is reused.
 const REST: Ticks = Ticks::from_millis(100);
-
-/// One caller's bucket for one class. Holding it keeps the row.
-pub struct Account {
-    pub id: BucketId,
-    pub bucket: &'static Bucket,
-    pub caller: Caller<'static>,
-    pub class: Arc<Class>,
-}
-
-impl Account {
-    /// Gives the bucket these figures, and says whether it had them already.
-    #[inline]
-    pub fn follow(&self, limit: Limit, class: &Class, now: Ticks) -> bool {
-        let current = self.bucket.has_limit(limit, class.dearest);
-        if !current {
-            self.bucket.set_limit(limit, class.dearest, now);
-        }
-        current
-    }
-}
 
 /// The size of the bucket table.
 #[derive(Clone, Copy, Debug)]
@@ -166,8 +149,7 @@ impl Ledger {
                 self.take_row(bucket, now, || bucket.assign(owner, limit, class.dearest, now - REST, now))
             {
                 let id = BucketId { slot, generation };
-                let account =
-                    Arc::new(Account { id, bucket, caller: caller.to_owned(), class: Arc::clone(class) });
+                let account = Arc::new(Account::new(id, bucket, caller, class));
                 self.accounts.insert(owner, Arc::clone(&account));
                 return Some(account);
             }

@@ -1,0 +1,211 @@
+//! One limit for the whole fleet. `docs/fleet.md` states the promise.
+//!
+//! Each host decides from its replica of a bucket, within an allowance, and reports to Redis in
+//! batches. This module is the workers' handle; `protocol` is the logic, and `shell` its thread.
+
+mod protocol;
+mod shell;
+#[cfg(test)]
+mod simulation;
+mod store;
+mod wire;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use anyhow::Result;
+use limiter_core::bucket::Bucket;
+use limiter_core::decision::{Conditions, Outcome, Verdict, decide};
+use limiter_core::units::{Charge, Limit, Priority, Rate, Ticks};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, oneshot, watch};
+use tokio::time::timeout;
+
+use self::protocol::{Notice, Rules, Urgency, Waiter};
+pub use self::store::Store;
+use crate::ledger::Account;
+use crate::tables::Tables;
+use crate::{clock, config};
+
+/// How many anonymous requests a second may wait for Redis on one host. The rest are decided from the
+/// replica, so that a flood of addresses cannot crowd out the tenants' reports.
+const ANONYMOUS_WAITS: u32 = 500;
+
+type Waiting = oneshot::Sender<Verdict>;
+type Post = (Arc<Account>, Notice<Waiting>, Ticks);
+
+pub struct Fleet {
+    interval: Ticks,
+    max_wait: Ticks,
+    started: Ticks,
+    hosts: AtomicU32,
+    inbox: Mutex<Vec<Post>>,
+    wake: Notify,
+    /// With the reason for being degraded.
+    link: watch::Sender<(Link, Option<String>)>,
+    anonymous_waits: Bucket,
+    counts: Counts,
+    leaving: AtomicBool,
+    left: Notify,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Link {
+    #[default]
+    Off,
+    Connected,
+    Degraded,
+}
+
+impl Link {
+    pub const ALL: [Self; 3] = [Self::Off, Self::Connected, Self::Degraded];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Off => "off",
+            Self::Connected => "connected",
+            Self::Degraded => "degraded",
+        }
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Status {
+    pub state: Link,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    pub hosts: u32,
+    pub batches: u64,
+    pub reports: u64,
+    pub errors: u64,
+    pub waits: u64,
+    pub unanswered_waits: u64,
+}
+
+#[derive(Default)]
+struct Counts {
+    batches: AtomicU64,
+    reports: AtomicU64,
+    errors: AtomicU64,
+    waits: AtomicU64,
+    unanswered_waits: AtomicU64,
+}
+
+impl Fleet {
+    /// Starts syncing. It returns once Redis has answered or failed to, within about a second.
+    pub async fn join(config: &config::Redis, tables: Tables) -> Result<Arc<Self>> {
+        let now = clock::now();
+        let fleet = Arc::new(Self {
+            interval: config.sync_interval,
+            max_wait: config.max_wait,
+            started: now,
+            hosts: AtomicU32::new(1),
+            inbox: Mutex::default(),
+            wake: Notify::new(),
+            link: watch::Sender::default(),
+            anonymous_waits: Bucket::default(),
+            counts: Counts::default(),
+            leaving: AtomicBool::new(false),
+            left: Notify::new(),
+        });
+        let waits =
+            Rate::new(ANONYMOUS_WAITS, Ticks::SECOND).and_then(|rate| Limit::new(rate, ANONYMOUS_WAITS));
+        fleet.anonymous_waits.assign(0, waits.expect("the figures are valid"), 1, now, now);
+        let (own, store) = (Arc::clone(&fleet), Store::new(config)?);
+        crate::threads::spawn("fleet".into(), move || async move {
+            shell::run(Arc::clone(&own), store, tables).await;
+            own.left.notify_one();
+        })?;
+        fleet.link.subscribe().wait_for(|(link, _)| *link != Link::Off).await?;
+        Ok(fleet)
+    }
+
+    /// Reports what is left to report, and takes this host off the roll.
+    pub async fn leave(&self) {
+        self.leaving.store(true, Relaxed);
+        self.wake.notify_one();
+        let _ =
+            timeout(self.interval.times(2).min(Ticks::from_millis(500)).into(), self.left.notified()).await;
+    }
+
+    /// Notes a request that was decided on this host.
+    #[inline]
+    pub fn count(&self, account: &Arc<Account>, cost: u32, outcome: Outcome, at: Ticks) {
+        if let Some(urgency) = protocol::count(account, cost, outcome) {
+            self.post(account, Notice::Used(urgency), at);
+        }
+    }
+
+    /// Gives a new bucket its first allowance if that is safe, and says whether it did.
+    pub fn prime(&self, account: &Account, now: Ticks) -> bool {
+        protocol::prime(account, &self.rules(), now - self.started)
+    }
+
+    /// Lets Redis decide a request. `None` if it did not within `max_wait`.
+    pub async fn ask(&self, account: &Arc<Account>, cost: u32, now: Ticks) -> Option<Verdict> {
+        if account.caller.tenant().is_none() {
+            let one = Charge { cost: 1, priority: Priority::Normal };
+            decide(&self.anonymous_waits, 1, one, Conditions::calm(now))
+                .ok()
+                .filter(|verdict| verdict.outcome == Outcome::Admitted)?;
+        }
+        let (waiter, mut answer) = oneshot::channel();
+        self.post(account, Notice::Waiting(cost, waiter), now);
+        self.counts.waits.fetch_add(1, Relaxed);
+        // The timer rounds up to the next millisecond.
+        let patience = Duration::from(self.max_wait) - Duration::from_millis(1);
+        let verdict = match timeout(patience, &mut answer).await {
+            Ok(verdict) => verdict.ok(),
+            Err(_) => {
+                // An answer that was sent counts as taken, so look once more after shutting the door.
+                answer.close();
+                answer.try_recv().ok()
+            }
+        };
+        self.counts.unanswered_waits.fetch_add(verdict.is_none().into(), Relaxed);
+        verdict
+    }
+
+    pub fn status(&self) -> Status {
+        let (state, reason) = self.link.borrow().clone();
+        let Counts { batches, reports, errors, waits, unanswered_waits } = &self.counts;
+        let [batches, reports, errors, waits, unanswered_waits] =
+            [batches, reports, errors, waits, unanswered_waits].map(|count| count.load(Relaxed));
+        Status {
+            state,
+            reason,
+            hosts: self.hosts.load(Relaxed),
+            batches,
+            reports,
+            errors,
+            waits,
+            unanswered_waits,
+        }
+    }
+
+    fn rules(&self) -> Rules {
+        Rules { interval: self.interval, max_wait: self.max_wait, hosts: self.hosts.load(Relaxed) }
+    }
+
+    fn post(&self, account: &Arc<Account>, notice: Notice<Waiting>, at: Ticks) {
+        let can_wait = matches!(notice, Notice::Used(Urgency::Routine));
+        self.inbox.lock().push((Arc::clone(account), notice, at));
+        if !can_wait {
+            self.wake.notify_one();
+        }
+    }
+}
+
+impl Waiter for Waiting {
+    fn answer(self, verdict: Verdict) -> bool {
+        self.send(verdict).is_ok()
+    }
+
+    fn is_gone(&self) -> bool {
+        self.is_closed()
+    }
+}

@@ -1,0 +1,412 @@
+//! One host's side of the sync protocol. It does no I/O and reads no clock.
+//!
+//! The caller feeds it notices and replies, and calls [`Machine::poll`] for batches to send.
+
+mod health;
+mod record;
+mod rules;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use foldhash::{HashMap, HashSet};
+use limiter_core::bucket::Bucket;
+use limiter_core::decision::{Outcome, Verdict};
+use limiter_core::units::Ticks;
+
+use self::health::Health;
+pub use self::health::State;
+use self::record::{Billing, Record, Sent};
+pub use self::rules::Rules;
+use super::wire::{Batch, Level};
+use crate::ledger::Account;
+
+/// Usually one batch is in flight, and waiters share the next. When a reply takes more than a lane's
+/// part of `max_wait`, the next one leaves without it, so that its waiters are still answered in time.
+const LANES: usize = 8;
+/// Redis serves nobody else while it applies a batch: this many take it about a millisecond.
+const LARGEST_BATCH: usize = 256;
+/// The routine reports a second that the whole fleet makes, for tenants and for anonymous callers.
+/// A bucket whose turn comes late is still bound by its allowance.
+const ROUTINE_RATES: [f64; 2] = [100_000.0, 10_000.0];
+/// Anonymous buckets beyond this many go unreported.
+const LONGEST_ANONYMOUS_QUEUE: usize = 4096;
+const PROBE_EVERY: Ticks = Ticks::from_millis(250);
+
+/// A request that waits for Redis.
+pub trait Waiter {
+    /// False if it has stopped waiting. A waiter that is dropped decides on its own.
+    fn answer(self, verdict: Verdict) -> bool;
+    fn is_gone(&self) -> bool;
+}
+
+pub enum Notice<W> {
+    /// A bucket has something to report.
+    Used(Urgency),
+    /// A request of this cost found the allowance gone.
+    Waiting(u32, W),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    Routine = 1,
+    /// Half of the allowance is gone. Renewing it now spares later requests the wait.
+    Urgent = 2,
+}
+
+/// Counts a request that the replica decided, and says whether the machine needs a [`Notice::Used`].
+#[inline]
+pub fn count(account: &Account, cost: u32, outcome: Outcome) -> Option<Urgency> {
+    let sync = &account.sync;
+    sync.asked.fetch_add(cost.into(), SeqCst);
+    if outcome == Outcome::Quota {
+        sync.refused.store(true, Relaxed);
+    }
+    let spent = account.bucket.spent();
+    let is_low =
+        spent > 0 && account.bucket.allowance() < spent.max(cost.into()) && account.caller.tenant().is_some();
+    let urgency = if is_low { Urgency::Urgent } else { Urgency::Routine };
+    (sync.announced.load(SeqCst) < urgency as u8
+        && sync.announced.fetch_max(urgency as u8, SeqCst) < urgency as u8)
+        .then_some(urgency)
+}
+
+/// Gives a new bucket an allowance without asking, and says whether it did. A host that started less
+/// than a refill ago does not: it may be the one that emptied the bucket.
+pub fn prime(account: &Account, rules: &Rules, uptime: Ticks) -> bool {
+    let (bucket, figures) = (account.bucket, rules.figures(account.bucket));
+    let primes = !account.sync.primed.swap(true, Relaxed) && uptime > bucket.interval().times(bucket.burst());
+    if primes {
+        bucket.set_ceiling(figures.idle_allowance(figures.burst));
+    }
+    primes
+}
+
+pub struct Machine<W> {
+    rules: Rules,
+    health: Health,
+    /// By row.
+    records: HashMap<u32, Record<W>>,
+    urgent: VecDeque<u32>,
+    /// Tenants' rows and anonymous callers', each with how many may still go in this interval.
+    routine: [(VecDeque<u32>, usize); 2],
+    /// When to look at each record again, in order.
+    reviews: VecDeque<(Ticks, u32)>,
+    abusive: HashSet<u32>,
+    lanes: [Option<Flight<W>>; LANES],
+    batches: u64,
+    last_sent: Ticks,
+    next_interval: Ticks,
+}
+
+struct Flight<W> {
+    batch: Batch,
+    /// For each report.
+    extras: Vec<(Sent, Vec<(u32, W)>)>,
+    sent_at: Ticks,
+    /// When to ask what became of it, if its reply was lost.
+    inquire_at: Option<Ticks>,
+}
+
+impl<W: Waiter> Machine<W> {
+    pub fn new(rules: Rules, now: Ticks) -> Self {
+        let (records, urgent, routine, reviews, abusive, lanes) = Default::default();
+        let health = Health::new(now);
+        Self {
+            rules,
+            health,
+            records,
+            urgent,
+            routine,
+            reviews,
+            abusive,
+            lanes,
+            batches: 0,
+            last_sent: Ticks::ZERO,
+            next_interval: now,
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.health.state()
+    }
+
+    /// Whether nothing is left to report.
+    pub fn is_settled(&self) -> bool {
+        self.urgent.is_empty()
+            && self.routine.iter().all(|(rows, _)| rows.is_empty())
+            && self.lanes.iter().all(Option::is_none)
+    }
+
+    /// With more hosts, each one's part of the slack shrinks.
+    pub fn set_hosts(&mut self, hosts: u32, buckets: &[Bucket]) {
+        if std::mem::replace(&mut self.rules.hosts, hosts) < hosts {
+            for bucket in buckets.iter().filter(|bucket| bucket.ceiling() > 0) {
+                let figures = self.rules.figures(bucket);
+                bucket.set_ceiling(bucket.ceiling().min(figures.idle_allowance(figures.burst)));
+            }
+        }
+    }
+
+    /// `at` is when it happened.
+    pub fn notice(&mut self, account: Arc<Account>, notice: Notice<W>, at: Ticks) {
+        let (row, is_anonymous) = (account.id.slot, account.caller.tenant().is_none());
+        if is_anonymous
+            && matches!(notice, Notice::Used(_))
+            && self.routine[1].0.len() >= LONGEST_ANONYMOUS_QUEUE
+            && !self.records.contains_key(&row)
+        {
+            return account.sync.announced.store(0, SeqCst);
+        }
+        let may_hurry = self.health.state() != State::Away;
+        let record = self.records.entry(row).or_insert_with(|| {
+            self.reviews.push_back((at + self.rules.interval, row));
+            Record::new(account)
+        });
+        record.dirty_since.get_or_insert(at);
+        let urgent = may_hurry && !matches!(notice, Notice::Used(Urgency::Routine));
+        if let (Notice::Waiting(cost, waiter), true) = (notice, may_hurry) {
+            record.waiters.push((cost, waiter));
+        }
+        if !std::mem::replace(&mut record.queued[usize::from(urgent)], true) {
+            if urgent { &mut self.urgent } else { &mut self.routine[usize::from(is_anonymous)].0 }
+                .push_back(row);
+        }
+    }
+
+    /// The next batch to send. Call it until it gives none, and again at [`Self::wake_at`].
+    pub fn poll(&mut self, now: Ticks) -> Option<Batch> {
+        if self.flights().any(|flight| now - flight.sent_at > self.rules.max_wait) {
+            self.trouble(now, Health::late);
+        }
+        if now >= self.next_interval {
+            self.start_interval(now);
+        }
+        if let Some(flight) =
+            self.lanes.iter_mut().flatten().find(|flight| flight.inquire_at.is_some_and(|at| at <= now))
+        {
+            (flight.batch.inquiry, flight.inquire_at, flight.sent_at) = (true, None, now);
+            return Some(flight.batch.clone());
+        }
+        let lane = self.free_lane(now)?;
+        let mut flight = Flight {
+            batch: Batch { lane, number: self.batches + 1, inquiry: false, reports: Vec::new() },
+            extras: Vec::new(),
+            sent_at: now,
+            inquire_at: None,
+        };
+        while flight.extras.len() < LARGEST_BATCH
+            && let Some(row) = self.next_row()
+        {
+            self.add_report(&mut flight, row, now);
+        }
+        if flight.extras.is_empty() && (now < self.probe_at() || self.flights().next().is_some()) {
+            return None;
+        }
+        (self.batches, self.last_sent) = (flight.batch.number, now);
+        Some(self.lanes[lane].insert(flight).batch.clone())
+    }
+
+    pub fn wake_at(&self, now: Ticks) -> Ticks {
+        let overdue = self.flights().map(|flight| flight.sent_at + self.rules.max_wait + Ticks(1));
+        let inquiries = self.lanes.iter().flatten().filter_map(|flight| flight.inquire_at);
+        let next_lane = (!self.urgent.is_empty()).then(|| self.last_sent + self.lane_gap());
+        overdue
+            .chain(inquiries)
+            .chain(next_lane)
+            .chain([self.probe_at()])
+            .filter(|&at| at > now)
+            .fold(self.next_interval, Ticks::min)
+    }
+
+    /// `levels` has `None` for a report that Redis has not applied, and now never will.
+    pub fn replied(&mut self, lane: usize, levels: &[Option<Level>], now: Ticks) {
+        let Some(Flight { batch, extras, sent_at, .. }) = self.lanes[lane].take() else { return };
+        // In a cluster, one node may answer while another is gone.
+        if !self.has_lost_batch() {
+            self.health.replied(now - sent_at <= self.rules.max_wait, now);
+        }
+        for ((report, (sent, waiters)), level) in batch.reports.iter().zip(extras).zip(levels) {
+            let (row, bucket) = (report.account.id.slot, report.account.bucket);
+            let record = self.records.get_mut(&row).expect("a record stays while it is in flight");
+            record.in_flight = (record.in_flight.0 - 1, record.in_flight.1 - report.spent as i64);
+            let mut unclaimed = -report.spent as i64;
+            if let Some(level) = *level {
+                unclaimed = answer(&report.waiting, waiters, level, bucket);
+            }
+            // A waiter that gave up has admitted itself, so what Redis charged for it counts as reported.
+            bucket.settle(unclaimed);
+            if let Some(level) = level.filter(|_| !batch.inquiry) {
+                record.apply(&self.rules, report, &sent, level, sent_at, now);
+            }
+            if record.is_abusive(&self.rules, now) {
+                self.abusive.insert(row);
+            }
+            if unclaimed != 0 {
+                self.notice(
+                    Arc::clone(&report.account),
+                    Notice::Used(Urgency::Routine),
+                    sent_at - report.age,
+                );
+            }
+        }
+    }
+
+    /// The batch may or may not have been applied.
+    pub fn failed(&mut self, lane: usize, now: Ticks) {
+        self.trouble(now, Health::failed);
+        if let Some(flight) = &mut self.lanes[lane] {
+            flight.inquire_at =
+                Some(now + if flight.batch.inquiry { Ticks::from_millis(100) } else { Ticks::ZERO });
+            flight.extras.iter_mut().for_each(|(_, waiters)| waiters.clear());
+        }
+    }
+
+    fn trouble(&mut self, now: Ticks, kind: fn(&mut Health, Ticks)) {
+        if !self.health.is_troubled() {
+            let rules = &self.rules;
+            self.abusive.retain(|row| {
+                self.records.get_mut(row).map(|record| record.keep_share(rules, now)).is_some()
+            });
+        }
+        kind(&mut self.health, now);
+    }
+
+    fn start_interval(&mut self, now: Ticks) {
+        self.next_interval = now + self.rules.interval;
+        let away = self.health.state() == State::Away;
+        if away {
+            self.write_off(now);
+        }
+        while let Some((_, row)) = self.reviews.pop_front_if(|&mut (at, _)| at <= now) {
+            self.review(row, away, now);
+        }
+        for ((rows, due), rate) in self.routine.iter_mut().zip(ROUTINE_RATES) {
+            *due = rows
+                .len()
+                .min((rate * self.rules.interval.as_secs_f64() / f64::from(self.rules.hosts)) as usize + 1);
+        }
+    }
+
+    fn review(&mut self, row: u32, away: bool, now: Ticks) {
+        let record = self.records.get_mut(&row).expect("each record has one review");
+        if now - record.answered_at >= self.rules.interval.times(2) {
+            if record.lapse(&self.rules, away, now) {
+                let account = Arc::clone(&record.account);
+                self.notice(account, Notice::Used(Urgency::Routine), now);
+            } else if record.is_finished(&self.rules, now) {
+                self.records.remove(&row);
+                self.abusive.remove(&row);
+                return;
+            }
+        }
+        self.reviews.push_back((now + self.rules.interval, row));
+    }
+
+    /// Lets go of buckets that have refilled, so that a long outage does not fill the table.
+    fn write_off(&mut self, now: Ticks) {
+        while let Some(row) = self.urgent.pop_front() {
+            let record = self.records.get_mut(&row).expect("a record stays while it is queued");
+            record.queued[1] = false;
+            record.waiters.clear();
+            let account = Arc::clone(&record.account);
+            self.notice(account, Notice::Used(Urgency::Routine), now);
+        }
+        for (rows, _) in &mut self.routine {
+            for _ in 0..rows.len().min(LARGEST_BATCH * 16) {
+                let Some((row, record)) =
+                    rows.pop_front().and_then(|row| Some((row, self.records.get_mut(&row)?)))
+                else {
+                    break;
+                };
+                record.account.sync.announced.store(0, SeqCst);
+                record.account.sync.asked.store(0, Relaxed);
+                if record.write_off(now) {
+                    rows.push_back(row);
+                } else {
+                    (record.queued[0], record.dirty_since) = (false, None);
+                }
+            }
+        }
+    }
+
+    fn next_row(&mut self) -> Option<u32> {
+        if self.health.state() == State::Away {
+            return None;
+        }
+        let (row, queue) = match self.urgent.pop_front() {
+            Some(row) => (row, 1),
+            // Routine reports wait for a free line, so that they never queue up before urgent ones.
+            None if self.flights().next().is_some() => return None,
+            None => {
+                let (rows, due) = self.routine.iter_mut().find(|(_, due)| *due > 0)?;
+                *due -= 1;
+                (rows.pop_front()?, 0)
+            }
+        };
+        self.records.get_mut(&row)?.queued[queue] = false;
+        Some(row)
+    }
+
+    fn add_report(&mut self, flight: &mut Flight<W>, row: u32, now: Ticks) {
+        let record = self.records.get_mut(&row).expect("a record stays while it is queued");
+        // It may have gone with the other queue.
+        let Some(since) = record.dirty_since else { return };
+        let billing = match self.health.state() {
+            _ if since <= self.health.returned_at => Billing::Outage,
+            State::Connected | State::Starting => Billing::Whole,
+            State::Slow | State::Away => Billing::NoDebt,
+        };
+        let mut waiters = std::mem::take(&mut record.waiters);
+        waiters.retain(|(_, waiter)| !waiter.is_gone());
+        waiters.sort_by_key(|&(cost, _)| cost);
+        let (report, sent) =
+            record.report(&self.rules, billing, waiters.iter().map(|&(cost, _)| cost).collect(), now);
+        flight.batch.reports.push(report);
+        flight.extras.push((sent, waiters));
+    }
+
+    fn free_lane(&self, now: Ticks) -> Option<usize> {
+        let is_crowded = self.flights().next().is_some() && now < self.last_sent + self.lane_gap();
+        self.lanes.iter().position(Option::is_none).filter(|_| !is_crowded && !self.has_lost_batch())
+    }
+
+    fn lane_gap(&self) -> Ticks {
+        Ticks(self.rules.max_wait.0 / LANES as u64)
+    }
+
+    /// An empty batch shows whether Redis is well.
+    fn probe_at(&self) -> Ticks {
+        let is_well = self.health.state() == State::Connected && !self.health.is_troubled();
+        self.last_sent + if is_well { PROBE_EVERY } else { Ticks::from_millis(50) }
+    }
+
+    fn has_lost_batch(&self) -> bool {
+        self.lanes.iter().flatten().any(|flight| flight.batch.inquiry || flight.inquire_at.is_some())
+    }
+
+    /// The batches whose reply is awaited.
+    fn flights(&self) -> impl Iterator<Item = &Flight<W>> {
+        self.lanes.iter().flatten().filter(|flight| flight.inquire_at.is_none())
+    }
+}
+
+/// Tells each waiter its verdict, and returns the units that were granted to those who had gone.
+fn answer<W: Waiter>(costs: &[u32], waiters: Vec<(u32, W)>, level: Level, bucket: &Bucket) -> i64 {
+    let mut unclaimed: i64 = costs.iter().take(level.granted).map(|&cost| i64::from(cost)).sum();
+    let mut used = level.used - unclaimed as f64;
+    for (position, (cost, waiter)) in waiters.into_iter().enumerate() {
+        let granted = position < level.granted;
+        used += if granted { f64::from(cost) } else { 0.0 };
+        // Rounding down keeps a whole number of units from showing as one fewer.
+        let backlog = Ticks(((used - 1e-6) * bucket.pace().0 as f64) as u64);
+        if waiter
+            .answer(Verdict { outcome: if granted { Outcome::Admitted } else { Outcome::Quota }, backlog })
+            && granted
+        {
+            unclaimed -= i64::from(cost);
+        }
+    }
+    unclaimed
+}

@@ -1,0 +1,278 @@
+//! The connection to Redis: one server, a Sentinel's primary or a cluster.
+
+use std::cell::{Cell, RefCell};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use futures_util::future::try_join_all;
+use redis::aio::MultiplexedConnection;
+use redis::cluster::ClusterClientBuilder;
+use redis::cluster_async::ClusterConnection;
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, RedisResult,
+    TlsCertificates, ToRedisArgs,
+};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use super::wire::{self, Batch, Keys, Level};
+use crate::config::{self, Topology, Url};
+
+/// How long a call or a connection attempt may take. Then the connection is given up.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+static SYNC: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("sync.lua")));
+
+pub struct Script {
+    source: &'static str,
+    digest: String,
+}
+
+impl Script {
+    pub fn new(source: &'static str) -> Self {
+        Self { source, digest: redis::Script::new(source).get_hash().into() }
+    }
+}
+
+pub struct Store {
+    config: config::Redis,
+    pub keys: Keys,
+    /// Names this process among the hosts.
+    pub host: String,
+    /// With a number, so that an old failure does not close a new connection.
+    connection: RefCell<Option<(u64, Connection)>>,
+    /// The number of connections made. Its lock lets one caller connect at a time.
+    connects: Mutex<u64>,
+    /// The Sentinel to ask, and the primary that it named.
+    sentinel: Cell<usize>,
+    primary: RefCell<Option<(String, u16)>>,
+}
+
+#[derive(Clone)]
+enum Connection {
+    Single(MultiplexedConnection),
+    Cluster(ClusterConnection),
+}
+
+impl Store {
+    /// Fails if a file or variable that the configuration names is missing. It does not connect yet.
+    pub fn new(config: &config::Redis) -> Result<Self> {
+        let store = Self {
+            keys: Keys::new(&config.prefix, matches!(config.topology, Topology::Cluster(_))),
+            host: format!("{:016x}", getrandom::u64()?),
+            config: config.clone(),
+            connection: RefCell::new(None),
+            connects: Mutex::new(0),
+            sentinel: Cell::new(0),
+            primary: RefCell::new(None),
+        };
+        config.password()?;
+        store.certificates()?;
+        Ok(store)
+    }
+
+    /// Applies a batch, with one call for each shard that it touches.
+    pub async fn sync(&self, batch: &Batch) -> Result<Vec<Option<Level>>> {
+        let mut shards = vec![Vec::new(); self.keys.shards];
+        for (position, report) in batch.reports.iter().enumerate() {
+            shards[self.keys.shard(&report.account)].push(position);
+        }
+        // An empty batch is a probe, and tries every shard.
+        let used = || {
+            shards
+                .iter()
+                .enumerate()
+                .filter(|(_, positions)| !positions.is_empty() || batch.reports.is_empty())
+        };
+        let calls = used().map(|(shard, positions)| {
+            let (mut keys, mut reports) =
+                (vec![self.keys.receipt(shard, &self.host, batch.lane)], Vec::new());
+            for report in
+                positions.iter().filter(|_| !batch.inquiry).map(|&position| &batch.reports[position])
+            {
+                keys.push(self.keys.bucket(&report.account));
+                report.encode(&mut reports);
+            }
+            async move { self.run::<Vec<u8>>(&SYNC, &keys, (batch.number, reports)).await }
+        });
+        let mut levels = vec![None; batch.reports.len()];
+        for ((_, positions), receipt) in used().zip(try_join_all(calls).await?) {
+            positions
+                .iter()
+                .zip(wire::decode(&receipt))
+                .for_each(|(&position, level)| levels[position] = Some(level));
+        }
+        Ok(levels)
+    }
+
+    pub async fn run<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        keys: &[String],
+        arguments: impl ToRedisArgs,
+    ) -> Result<T> {
+        let (number, mut connection) = self.connection().await?;
+        let call = async {
+            // Sending the text reaches the one node that lacks it. Loading it would need them all.
+            match connection
+                .query(redis::cmd("EVALSHA").arg(&script.digest).arg(keys.len()).arg(keys).arg(&arguments))
+                .await
+            {
+                Err(error) if error.code() == Some("NOSCRIPT") => {
+                    connection
+                        .query(
+                            redis::cmd("EVAL").arg(script.source).arg(keys.len()).arg(keys).arg(&arguments),
+                        )
+                        .await
+                }
+                result => result,
+            }
+        };
+        let result = in_time(async { Ok(call.await?) }).await;
+        // A new connection also gets past a demoted primary, a moved name and a stale map of slots.
+        if result.is_err() {
+            self.connection.borrow_mut().take_if(|(current, _)| *current == number);
+        }
+        result
+    }
+
+    /// Leaves a primary that Sentinel has replaced. It takes writes for a while, so nothing else would tell.
+    pub async fn follow_sentinel(&self) {
+        let before = self.primary.borrow().clone();
+        if let Topology::Sentinel { sentinels, master } = &self.config.topology
+            && self.find_primary(sentinels, master).await.is_ok()
+            && *self.primary.borrow() != before
+        {
+            self.connection.take();
+        }
+    }
+
+    async fn connection(&self) -> Result<(u64, Connection)> {
+        let current = || self.connection.borrow().clone();
+        if let Some(connection) = current() {
+            return Ok(connection);
+        }
+        let connect = async {
+            let mut connects = self.connects.lock().await;
+            if let Some(connection) = current() {
+                return Ok(connection);
+            }
+            *connects += 1;
+            let connection = (*connects, self.connect().await?);
+            self.connection.replace(Some(connection.clone()));
+            Ok(connection)
+        };
+        in_time(connect).await
+    }
+
+    async fn connect(&self) -> Result<Connection> {
+        match &self.config.topology {
+            Topology::Single(url) => self.open(self.signed_in(&url.info)?).await,
+            Topology::Sentinel { sentinels, master } => {
+                self.open(self.find_primary(sentinels, master).await?).await
+            }
+            Topology::Cluster(urls) => {
+                let nodes = urls.iter().map(|url| self.signed_in(&url.info)).collect::<Result<Vec<_>>>()?;
+                let mut builder = ClusterClientBuilder::new(nodes)
+                    .connection_timeout(PATIENCE / 3)
+                    .retries(2)
+                    .min_retry_wait(5)
+                    .max_retry_wait(50);
+                if let Some(certificates) = self.certificates()? {
+                    builder = builder.certs(certificates);
+                }
+                Ok(Connection::Cluster(builder.build()?.get_async_connection().await?))
+            }
+        }
+    }
+
+    async fn open(&self, info: ConnectionInfo) -> Result<Connection> {
+        let address = info.addr().to_string();
+        let info = info.set_tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true));
+        let client = match self.certificates()? {
+            Some(certificates) => Client::build_with_tls(info, certificates)?,
+            None => Client::open(info)?,
+        };
+        let options = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let connection = client.get_multiplexed_async_connection_with_config(&options).await;
+        Ok(Connection::Single(connection.with_context(|| format!("cannot connect to {address}"))?))
+    }
+
+    /// Asks the Sentinels in turn, starting with the last one that answered.
+    async fn find_primary(&self, sentinels: &[Url], master: &str) -> Result<ConnectionInfo> {
+        let mut result = Err(anyhow!("no Sentinel is listed"));
+        for _ in sentinels {
+            let info = &sentinels[self.sentinel.get()].info;
+            result = timeout(PATIENCE / 3, self.ask_sentinel(info, master))
+                .await
+                .unwrap_or_else(|_| Err(anyhow!("no Sentinel answers")));
+            if result.is_ok() {
+                break;
+            }
+            self.sentinel.update(|index| (index + 1) % sentinels.len());
+        }
+        result
+    }
+
+    async fn ask_sentinel(&self, sentinel: &ConnectionInfo, master: &str) -> Result<ConnectionInfo> {
+        let ask = async |info: ConnectionInfo| -> Result<Option<(String, u16)>> {
+            let settings = info.redis_settings().clone().set_db(0);
+            let mut connection = self.open(info.set_redis_settings(settings)).await?;
+            Ok(connection.query(redis::cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(master)).await?)
+        };
+        let primary = match ask(sentinel.clone()).await {
+            Err(error) if error.downcast_ref().and_then(redis::RedisError::code) == Some("NOAUTH") => {
+                ask(self.signed_in(sentinel)?).await
+            }
+            answer => answer,
+        };
+        let (host, port) = primary?.with_context(|| format!("Sentinel knows no master {master:?}"))?;
+        self.primary.replace(Some((host.clone(), port)));
+        let address = match sentinel.addr().clone() {
+            ConnectionAddr::TcpTls { insecure, tls_params, .. } => {
+                ConnectionAddr::TcpTls { host, port, insecure, tls_params }
+            }
+            _ => ConnectionAddr::Tcp(host, port),
+        };
+        Ok(self.signed_in(sentinel)?.set_addr(address))
+    }
+
+    /// The configured user and password beat those in the URL.
+    fn signed_in(&self, info: &ConnectionInfo) -> Result<ConnectionInfo> {
+        let mut settings = info.redis_settings().clone();
+        if let Some(username) = &self.config.username {
+            settings = settings.set_username(username);
+        }
+        if let Some(password) = self.config.password()? {
+            settings = settings.set_password(password);
+        }
+        Ok(info.clone().set_redis_settings(settings))
+    }
+
+    fn certificates(&self) -> Result<Option<TlsCertificates>> {
+        let read = |path: &std::path::PathBuf| {
+            std::fs::read(path).with_context(|| format!("cannot read redis.ca_file, {}", path.display()))
+        };
+        Ok(self
+            .config
+            .ca_file
+            .as_ref()
+            .map(read)
+            .transpose()?
+            .map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) }))
+    }
+}
+
+impl Connection {
+    async fn query<T: FromRedisValue>(&mut self, command: &Cmd) -> RedisResult<T> {
+        match self {
+            Self::Single(connection) => command.query_async(connection).await,
+            Self::Cluster(connection) => command.query_async(connection).await,
+        }
+    }
+}
+
+async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(PATIENCE, call).await.unwrap_or_else(|_| Err(anyhow!("Redis does not answer")))
+}

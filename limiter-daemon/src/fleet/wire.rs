@@ -1,0 +1,124 @@
+//! What a host and Redis say to each other. `sync.lua` is the other side.
+
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut};
+use limiter_core::units::Ticks;
+
+use crate::ledger::Account;
+
+/// The version of the keys' layout and contents.
+pub const FORMAT: &str = "v1";
+
+#[derive(Clone)]
+pub struct Batch {
+    /// A host has a few lanes, each with one batch in flight and one receipt in Redis.
+    pub lane: usize,
+    /// Grows within the lane.
+    pub number: u64,
+    /// Asks only what became of a batch whose reply was lost. If it never arrived, it now never counts.
+    pub inquiry: bool,
+    pub reports: Vec<Report>,
+}
+
+/// One bucket's part of a batch. Amounts are in cost units.
+#[derive(Clone)]
+pub struct Report {
+    pub account: Arc<Account>,
+    /// This host's figures. Redis stores none, so hosts may differ during a rolling change.
+    pub per_second: f64,
+    pub burst: f64,
+    /// Admitted since the last report. Negative after a refund.
+    pub spent: f64,
+    /// The time since the first of that was admitted.
+    pub age: Ticks,
+    /// `spent` cannot take the bucket's use above this.
+    pub most_used: f64,
+    /// How much refill that was lost to a full bucket may cover late reports.
+    pub most_spare: f64,
+    /// Asked for since the last report.
+    pub demand: f64,
+    /// The time constant with which demand decays.
+    pub memory: Ticks,
+    /// The costs of the requests that wait, cheapest first. Redis charges those that fit.
+    pub waiting: Vec<u32>,
+}
+
+/// Redis's answer to a [`Report`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Level {
+    /// Missing from a full bucket, after the grants.
+    pub used: f64,
+    /// The whole fleet's decayed demand.
+    pub demand: f64,
+    /// How many of the waiting requests were paid for.
+    pub granted: usize,
+}
+
+impl Report {
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let (age, memory) = (self.age.as_secs_f64(), self.memory.as_secs_f64());
+        for number in [
+            self.per_second,
+            self.burst,
+            self.spent,
+            age,
+            self.most_used,
+            self.most_spare,
+            self.demand,
+            memory,
+        ] {
+            out.put_f64_le(number);
+        }
+        out.put_u32_le(self.waiting.len() as u32);
+        self.waiting.iter().for_each(|&cost| out.put_u32_le(cost));
+    }
+}
+
+/// The levels in a receipt, which starts with its batch's number.
+pub fn decode(receipt: &[u8]) -> impl Iterator<Item = Level> {
+    receipt.get(8..).unwrap_or_default().chunks_exact(20).map(|mut bytes| Level {
+        used: bytes.get_f64_le(),
+        demand: bytes.get_f64_le(),
+        granted: bytes.get_u32_le() as usize,
+    })
+}
+
+/// Names the keys. A script may touch one hash slot only, so every key starts with its shard as a
+/// hash tag. That tag comes first, so braces in a tenant's name mean nothing.
+#[derive(Clone)]
+pub struct Keys {
+    prefix: String,
+    pub shards: usize,
+}
+
+impl Keys {
+    pub fn new(prefix: &str, clustered: bool) -> Self {
+        Self { prefix: format!("{prefix}:{FORMAT}"), shards: if clustered { 16 } else { 1 } }
+    }
+
+    pub fn shard(&self, account: &Account) -> usize {
+        let digest = account.caller.digest() ^ account.class.digest;
+        ((digest ^ digest >> 64) % self.shards as u128) as usize
+    }
+
+    pub fn bucket(&self, account: &Account) -> String {
+        let kind = if account.caller.tenant().is_some() { "tenant" } else { "address" };
+        format!(
+            "{}:{{{}}}:bucket:{}:{kind}:{}",
+            self.prefix,
+            self.shard(account),
+            account.class.name,
+            account.caller
+        )
+    }
+
+    pub fn receipt(&self, shard: usize, host: &str, lane: usize) -> String {
+        format!("{}:{{{shard}}}:receipt:{host}:{lane}", self.prefix)
+    }
+
+    /// A key that the whole fleet shares.
+    pub fn common(&self, name: &str) -> String {
+        format!("{}:{{0}}:{name}", self.prefix)
+    }
+}

@@ -1,0 +1,194 @@
+//! Every way to deploy Redis, and every way for it to fail.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use limiter_tests::redis::{self, Redis, Relay};
+use limiter_tests::{Agent, Lab, certificates, policy, wait_for};
+use nix::sys::signal::Signal;
+
+use crate::fleet::{agents, passes_in_turn, wait_until};
+
+/// Tenants with 5 a day, handed out one at a time.
+#[derive(Default)]
+struct Tenants(Cell<usize>);
+
+impl Tenants {
+    fn policy() -> String {
+        let names: Vec<_> = (0..200).map(|number| number.to_string()).collect();
+        policy(
+            r#"rate = "5/day""#,
+            &names.iter().map(|name| &**name).chain(["a{b}c", "{}"]).collect::<Vec<_>>(),
+        )
+    }
+
+    fn passes(&self, agents: &[Agent]) -> usize {
+        passes_in_turn(agents, 12, &self.0.replace(self.0.get() + 1).to_string())
+    }
+
+    fn wait_until_shared(&self, agents: &[Agent]) -> Duration {
+        wait_for("shared limits", || {
+            std::thread::sleep(Duration::from_millis(200));
+            (0..4).all(|_| self.passes(agents) == 5)
+        })
+    }
+}
+
+#[test]
+fn every_fault_fails_open_and_heals() {
+    let lab = Lab::new();
+    let mut redis = Redis::with(&lab, lab.address(), "save \"\"", &[]);
+    let (agents, tenants) =
+        (agents::<2>(&lab, &(Tenants::policy() + &redis::section(redis.address))), Tenants::default());
+    let unreachable = format!("replicaof 127.0.0.1 {}", lab.port());
+    type Step<'a> = &'a dyn Fn(&mut Redis);
+    let faults: [(&str, Step, Step); 4] = [
+        ("refused", &|redis| assert!(!redis.process.end(Signal::SIGKILL).success()), &Redis::revive),
+        ("does not answer", &|redis| redis.process.signal(Signal::SIGSTOP), &|redis| {
+            redis.process.signal(Signal::SIGCONT)
+        }),
+        ("memory", &|redis| drop(redis.cli("config set maxmemory 1")), &|redis| {
+            drop(redis.cli("config set maxmemory 0"))
+        }),
+        ("read only", &|redis| drop(redis.cli(&unreachable)), &|redis| drop(redis.cli("replicaof no one"))),
+    ];
+    for (reason, cause, cure) in faults {
+        cause(&mut redis);
+        wait_until("degraded", &agents);
+        let (status, waits) = (agents[0].status(), agents[0].metric("limiter_redis_waits_total", &[]));
+        assert!(status["redis"]["reason"].as_str().unwrap().contains(reason), "{status}");
+        assert_eq!(tenants.passes(&agents), 10, "each host has the whole limit");
+        assert_eq!(agents[0].metric("limiter_redis_waits_total", &[]), waits);
+        assert_eq!(agents[0].metric("limiter_redis_state", &["degraded"]), 1.0);
+        cure(&mut redis);
+        wait_until("connected", &agents);
+        assert_eq!(tenants.passes(&agents), 5, "after {reason}");
+    }
+    redis.cli("flushall");
+    redis.cli("script flush");
+    assert_eq!([tenants.passes(&agents), passes_in_turn(&agents, 4, "0")], [5, 0]);
+    let log = agents[0].process.log();
+    assert_eq!(
+        [log.matches("Redis is degraded").count(), log.matches("Redis is connected").count()],
+        [4, 5],
+        "{log}"
+    );
+}
+
+#[test]
+fn a_silent_or_slow_redis_holds_nothing_up() {
+    let lab = Lab::new();
+    let redis = Redis::start(&lab);
+    let (relay, tenants) = (Relay::start(&lab, redis.address, Relay::SWALLOW), Tenants::default());
+    let config = Tenants::policy() + &redis::section(relay.address).replace("1s", "100ms");
+    let agents = [lab.agent(&config), lab.agent(&config)];
+    assert_eq!((&agents[0].status()["redis"]["state"], tenants.passes(&agents)), (&"degraded".into(), 10));
+    for delay in [Relay::SWALLOW, 100] {
+        relay.set_delay(0);
+        tenants.wait_until_shared(&agents);
+        relay.set_delay(delay);
+        assert_eq!(agents[0].get("/", "{}").status, 200);
+        wait_until("degraded", &agents);
+    }
+    assert!(agents[0].status()["redis"]["reason"].as_str().unwrap().contains("slower"));
+    assert!(agents[0].metric("limiter_redis_unanswered_waits_total", &[]) >= 1.0);
+}
+
+#[test]
+fn tls_and_an_acl_user_work_and_the_password_is_never_shown() {
+    const PASSWORD: &str = "hunter2 #@/";
+    let lab = Lab::new();
+    certificates::issue(&lab, "redis");
+    lab.write("password", format!("{PASSWORD}\r\n"));
+    let (port, [cert, key]) =
+        (lab.port(), ["redis.pem", "redis.key"].map(|name| lab.path(name).display().to_string()));
+    let rights = "~limiter:* +eval +evalsha +time +get +mget +set +expire +@sortedset +@hash";
+    let config = format!(
+        "tls-port {port}\ntls-cert-file {cert}\ntls-key-file {key}\ntls-auth-clients no\nuser default off\nuser gateway on \">{PASSWORD}\" {rights}"
+    );
+    let _redis = Redis::with(&lab, lab.address(), &config, &[]);
+    let config = |user: &str, rest: &str| {
+        format!(
+            "{}[redis]\nurl = \"rediss://{user}localhost:{port}\"\nmax_wait = \"1s\"\n{rest}",
+            Tenants::policy()
+        )
+    };
+    let signed =
+        |rest: &str| config("", &format!("ca_file = \"redis-ca.pem\"\nusername = \"gateway\"\n{rest}"));
+    let agents = [
+        lab.agent(&signed("password_file = \"password\"")),
+        Agent::start_with(&lab, &signed("password_env = \"SECRET\""), &[&format!("SECRET={PASSWORD}")]),
+        lab.agent(&config("gateway:hunter2%20%23%40%2F@", "ca_file = \"redis-ca.pem\"")),
+    ];
+    wait_until("connected", &agents);
+    assert_eq!(Tenants::default().passes(&agents), 5);
+
+    let refused = [
+        lab.agent(&config("gateway:hunter2@", "ca_file = \"redis-ca.pem\"")),
+        lab.agent(&config("gateway:hunter2@", "")),
+    ];
+    for (agent, cause) in refused.iter().zip(["wrongpass", "certificate"]) {
+        wait_for(cause, || {
+            agent.status()["redis"]["reason"].as_str().unwrap().to_lowercase().contains(cause)
+        });
+    }
+    for agent in agents.iter().chain(&refused) {
+        assert!(!(agent.process.log() + &agent.status().to_string()).contains("hunter2"));
+    }
+}
+
+#[test]
+fn a_cluster_takes_any_name_and_survives_a_failover() {
+    let lab = Lab::new();
+    let mut nodes = Redis::cluster(&lab, 6, 1);
+    let urls: Vec<_> = nodes.iter().map(Redis::url).collect();
+    let agents: [_; 2] =
+        agents(&lab, &format!("{}[redis]\ncluster = {urls:?}\nmax_wait = \"1s\"", Tenants::policy()));
+    let tenants = Tenants::default();
+    assert_eq!(["a{b}c", "{}"].map(|name| passes_in_turn(&agents, 12, name)), [5, 5]);
+    assert!((0..20).all(|_| tenants.passes(&agents) == 5));
+    assert_eq!(agents.each_ref().map(|agent| agent.metric("limiter_redis_errors_total", &[])), [0.0; 2]);
+    assert!(nodes[..3].iter().all(|node| node.cli("keys *:bucket:*").contains("bucket")));
+
+    wait_for("the replicas", || {
+        nodes[3..].iter().all(|node| node.cli("info replication").contains("master_link_status:up"))
+    });
+    nodes[0].process.end(Signal::SIGKILL);
+    wait_for("the promotion", || nodes[3..].iter().any(|node| node.cli("role").starts_with("master")));
+    let promoted = Instant::now();
+    tenants.wait_until_shared(&agents);
+    println!("shared limits were back {:?} after the promotion", promoted.elapsed());
+}
+
+#[test]
+fn a_sentinel_failover_is_followed_while_the_old_primary_still_takes_writes() {
+    let lab = Lab::new();
+    let primary = Redis::with(&lab, lab.address(), "repl-diskless-sync-delay 0", &[]);
+    let replica =
+        Redis::with(&lab, lab.address(), &format!("replicaof 127.0.0.1 {}", primary.address.port()), &[]);
+    wait_for("the replica", || replica.cli("info replication").contains("master_link_status:up"));
+    let sentinel = Redis::with(
+        &lab,
+        lab.address(),
+        &format!("sentinel monitor main 127.0.0.1 {} 1", primary.address.port()),
+        &["--sentinel"],
+    );
+    let section = format!(
+        "[redis]\nsentinels = [\"redis://{}\", \"{}\"]\nmaster = \"main\"\nmax_wait = \"1s\"",
+        lab.address(),
+        sentinel.url()
+    );
+    let (agents, tenants) = (agents::<2>(&lab, &(Tenants::policy() + &section)), Tenants::default());
+    assert_eq!(tenants.passes(&agents), 5);
+
+    wait_for("the failover to start", || sentinel.cli("sentinel failover main") == "OK");
+    wait_for("the promotion", || replica.cli("role").starts_with("master"));
+    let promoted = Instant::now();
+    wait_for("the agents to follow", || {
+        std::thread::sleep(Duration::from_millis(200));
+        tenants.passes(&agents) == 5
+            && replica.cli(&format!("exists limiter:v1:{{0}}:bucket:default:tenant:{}", tenants.0.get() - 1))
+                == "1"
+    });
+    println!("shared limits were back {:?} after the promotion", promoted.elapsed());
+}
