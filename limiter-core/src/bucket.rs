@@ -88,19 +88,14 @@ impl Bucket {
             && self.dearest.load() == dearest
     }
 
-    /// Changes the figures and keeps the units spent.
-    ///
-    /// Spending above the new burst is debt. Repaying it takes no longer than the old bucket took
-    /// to fill, so that a caller who is moved to a small plan is not locked out for days.
+    /// Changes the figures and keeps the units spent. Spending above the new burst is debt.
     pub fn set_limit(&self, limit: Limit, dearest: u32, now: Ticks) {
         self.locked(|full_at| {
-            let interval = limit.rate().interval();
-            let old_refill = Ticks(self.interval.load()).times(self.burst.load());
-            let backlog = rescale(full_at - now, Ticks(self.pace.load()), interval);
+            let backlog = rescale(full_at - now, self.pace(), limit.rate().interval());
             self.write_limit(limit, dearest);
             self.asked_until.store(0);
             self.ceiling.store(0);
-            now + backlog.min(interval.times(limit.burst()) + old_refill)
+            now + backlog
         });
     }
 

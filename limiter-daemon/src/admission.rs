@@ -76,7 +76,7 @@ impl Admission {
             self.refund(ticket);
             return decision(Outcome::Admitted, Decider::Proxy, Budget::full(limit), None);
         };
-        let was_current = account.follow(limit, policy.class(class), now);
+        let was_current = account.follow(policy, limit, policy.class(class), now);
         let conditions = self.tables.settings.conditions(charge.priority, now);
         let budget = |verdict| Budget::new(account.bucket, limit, charge, verdict, conditions);
 
@@ -126,7 +126,7 @@ impl Admission {
                 )),
                 None => account.caller.clone(),
             };
-            account.follow(caller.limit(policy, class.id).0, class, clock::now());
+            account.follow(policy, caller.limit(policy, class.id).0, class, clock::now());
         }
     }
 

@@ -46,6 +46,7 @@ pub struct Agent {
 impl Agent {
     pub async fn start(config: Config) -> Result<Rc<Self>> {
         let host = config.host.clone();
+        config.warnings().iter().for_each(|warning| warn!("{warning}"));
         let default_max_connections = raise_descriptor_limit()?;
         let listener = proxy::listen(host.listen)?;
         let listen = listener.local_addr()?;
@@ -107,7 +108,7 @@ impl Agent {
     pub async fn reload(&self, path: PathBuf) -> Result<(), Problem> {
         let (shared, host) = (Arc::clone(&self.shared), self.host.clone());
         let switch = move || {
-            let config = Arc::new(Config::load(&path)?);
+            let config = Arc::new(shared.config.load_full().reload(&path)?);
             if config.host != host {
                 warn!(
                     "changes to {} take effect at the next restart",

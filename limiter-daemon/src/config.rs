@@ -29,6 +29,8 @@ pub struct Config {
     pub cors: Cors,
     pub drain_timeout: std::time::Duration,
     pub policy: Policy,
+    /// Folders that `include` searches, and that do not exist.
+    pub absent_folders: Vec<std::path::PathBuf>,
 }
 
 /// What takes a restart to change.
@@ -68,6 +70,35 @@ impl Config {
         Self::compile(Source::new(path, text.into()))
     }
 
+    /// Loads the file again. A folder that has vanished would take its tenants with it, so that is a fault.
+    pub fn reload(&self, path: &Path) -> Result<Self, Problem> {
+        let new = Self::load(path)?;
+        match new.absent_folders.iter().find(|folder| !self.absent_folders.contains(folder)) {
+            Some(folder) => Err(Source::new(path, String::new()).problem(
+                format!("the included folder {} does not exist", folder.display()),
+                "create it, or remove it from `include`",
+            )),
+            None => Ok(new),
+        }
+    }
+
+    /// What is allowed, but probably not meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let folders = self
+            .absent_folders
+            .iter()
+            .map(|folder| format!("the included folder {} does not exist", folder.display()));
+        let interfaces = self
+            .host
+            .kernel
+            .interfaces
+            .iter()
+            .filter(|name| nix::net::if_::if_nametoindex(name.as_str()).is_err());
+        folders
+            .chain(interfaces.map(|name| format!("kernel.interfaces names {name:?}, which this host lacks")))
+            .collect()
+    }
+
     fn compile(source: Source) -> Result<Self, Problem> {
         let main: file::Main = source.parse()?;
         let missing = |key, example| {
@@ -87,8 +118,8 @@ impl Config {
         }
         let redis = main.redis.map(|section| Redis::new(section, &source)).transpose()?;
         let own = file::Part { routes: main.routes, plans: main.plans, tenants: main.tenants };
-        let mut parts = vec![];
-        for included in source.includes(&main.include)? {
+        let (mut parts, mut absent_folders) = (vec![], vec![]);
+        for included in source.includes(&main.include, &mut absent_folders)? {
             parts.push((included.parse()?, included));
         }
         parts.insert(0, (own, source));
@@ -107,6 +138,7 @@ impl Config {
             identity: main.identity,
             responses: main.responses,
             cors: main.cors,
+            absent_folders,
             drain_timeout: main.drain_timeout.map_or(std::time::Duration::from_secs(20), |timeout| timeout.0),
         })
     }

@@ -8,13 +8,14 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use limiter_core::units::{Charge, Limit, Priority};
+use limiter_core::units::{Charge, Limit, Priority, Ticks};
 use sha2::{Digest, Sha256};
 
 pub use self::pattern::Pattern;
 pub use self::router::{Router, TooComplex};
 
 pub struct Policy {
+    pub loaded_at: Ticks,
     /// [`ClassId::DEFAULT`] comes first.
     pub classes: Vec<Arc<Class>>,
     pub router: Router,

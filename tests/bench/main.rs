@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: limiter beside its peers, in one run. `docs/benchmarks.md` has the method.
 
 mod cost;
+mod fleet;
 mod peers;
 mod program;
 mod rig;
@@ -28,6 +29,8 @@ enum Section {
     Program,
     /// CPU per admitted and per refused request
     Cost,
+    /// Accuracy on twenty agents, and Redis's CPU
+    Fleet,
 }
 
 fn main() {
@@ -39,6 +42,7 @@ fn main() {
             scope.spawn(|| match section {
                 Section::Program => program::run(&options),
                 Section::Cost => cost::run(&options),
+                Section::Fleet => fleet::run(),
             });
         });
     }

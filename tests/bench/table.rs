@@ -8,11 +8,7 @@ pub fn row(name: &str, cells: impl IntoIterator<Item = String>) {
     println!("| {name} | {} |", cells.into_iter().collect::<Vec<_>>().join(" | "));
 }
 
-pub fn quantile(samples: impl IntoIterator<Item = f64>, quantile: f64) -> f64 {
-    let mut samples: Vec<_> = samples.into_iter().collect();
-    samples.sort_by(f64::total_cmp);
-    samples.get(((samples.len().max(1) - 1) as f64 * quantile).round() as usize).copied().unwrap_or(f64::NAN)
-}
+pub use limiter_tests::load::quantile;
 
 /// The median, then the lowest and the highest.
 pub fn spread(samples: impl IntoIterator<Item = f64, IntoIter: Clone>, decimals: usize) -> String {

@@ -6,6 +6,7 @@ pub mod agent;
 pub mod certificates;
 pub mod client;
 pub mod lab;
+pub mod load;
 pub mod packet;
 pub mod process;
 pub mod program;

@@ -170,3 +170,24 @@ fn only_a_safe_request_is_repeated_when_a_pooled_connection_closes() {
     assert_eq!(client.request("POST", "/", &[&bearer("a")]).status, 502);
     assert_eq!(seen.lock().unwrap().matches("POST").count(), 1);
 }
+
+#[test]
+fn an_upstreams_early_refusal_reaches_a_client_in_mid_upload() {
+    let lab = Lab::new();
+    let listener = TcpListener::bind(lab.address()).unwrap();
+    let agent = lab.agent(&format!("upstream = \"http://{}\"\n{}", listener.local_addr().unwrap(), roomy()));
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten().take(20) {
+            stream.read_exact(&mut [0; 200]).unwrap();
+            stream.write_all(b"HTTP/1.1 413 Too Large\r\ncontent-length: 2\r\n\r\nno").unwrap();
+        }
+    });
+    for _ in 0..20 {
+        let response = agent
+            .client()
+            .send(head("POST", "/", &[&bearer("a"), "Content-Length: 5000000"]))
+            .send(vec![0; 5_000_000])
+            .response();
+        assert_eq!((response.status, &*response.text()), (413, "no"));
+    }
+}

@@ -146,11 +146,13 @@ fn a_new_limit_keeps_what_was_spent() {
 }
 
 #[test]
-fn a_downgrade_does_not_lock_the_caller_out_for_longer_than_the_old_refill() {
-    let mut caller = Caller::new(limit(1000, Ticks::SECOND, 50_000));
-    caller.ask(50_000, START);
-    caller.change(limit(10, Ticks::SECOND, 50), START);
-    assert_eq!(caller.ask(1, START).1.wait.ceil_secs(), 51);
+fn a_mistaken_limit_and_its_rollback_refill_nothing() {
+    let hourly = limit(1000, Ticks::from_secs(3600), 1000);
+    let mut caller = Caller::new(hourly);
+    caller.ask(900, START);
+    caller.change(limit(10, DAY, 10), START);
+    caller.change(hourly, START);
+    assert_eq!(caller.ask(1, START).1.remaining, 99);
 }
 
 #[test]

@@ -15,6 +15,7 @@ struct Report {
     plans: usize,
     tenants: usize,
     keys: usize,
+    warnings: Vec<String>,
 }
 
 pub fn run(common: &Common) -> Result<()> {
@@ -29,7 +30,8 @@ pub fn run(common: &Common) -> Result<()> {
         }
     })?;
     // The process is about to end, and freeing a million tenants takes a while.
-    let policy = &std::mem::ManuallyDrop::new(config).policy;
+    let config = std::mem::ManuallyDrop::new(config);
+    let policy = &config.policy;
     common.print(&Report {
         valid: true,
         file: common.config.display().to_string(),
@@ -37,12 +39,14 @@ pub fn run(common: &Common) -> Result<()> {
         plans: policy.plans.len(),
         tenants: policy.tenants.len(),
         keys: policy.keys.len(),
+        warnings: config.warnings(),
     })
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { file, routes, plans, tenants, keys, .. } = self;
+        self.warnings.iter().try_for_each(|warning| writeln!(f, "warning: {warning}"))?;
         writeln!(f, "{file} is valid (routes: {routes}, plans: {plans}, tenants: {tenants}, keys: {keys})")
     }
 }

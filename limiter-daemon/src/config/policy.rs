@@ -34,6 +34,7 @@ pub fn compile(
 
     let preflight = Class::new(ClassId(classes.len() as u16), PREFLIGHT, 1);
     let mut policy = Policy {
+        loaded_at: crate::clock::now(),
         preflight: (Route::unmatched(preflight.id), built_in(PREFLIGHT, 100, 1000, &[])),
         default_plan: default_plan.unwrap_or_else(|| Arc::clone(&anonymous)),
         tenants: HashMap::default(),

@@ -46,8 +46,12 @@ impl Source {
         })
     }
 
-    /// Reads the files that `patterns` name, in order of name.
-    pub fn includes(&self, patterns: &[Spanned<String>]) -> Result<Vec<Self>, Problem> {
+    /// Reads the files that `patterns` name, in order of name. `absent` gets each glob's folder that does not exist.
+    pub fn includes(
+        &self,
+        patterns: &[Spanned<String>],
+        absent: &mut Vec<PathBuf>,
+    ) -> Result<Vec<Self>, Problem> {
         let folder = PathBuf::from(glob::Pattern::escape(&self.resolve("").to_string_lossy()));
         // Editors leave hidden copies beside the files that they have open.
         let options = glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
@@ -65,6 +69,12 @@ impl Source {
             let paths = if is_literal {
                 vec![self.resolve(pattern.get_ref())]
             } else {
+                let fixed = Path::new(pattern.get_ref())
+                    .ancestors()
+                    .find(|path| !path.to_string_lossy().contains(['*', '?', '[']));
+                absent.extend(
+                    fixed.map(|folder| self.resolve(folder)).filter(|folder| !folder.join(".").exists()),
+                );
                 let found = glob::glob_with(&folder.join(pattern.get_ref()).to_string_lossy(), options);
                 found
                     .map_err(|error| wrong(&error))?

@@ -47,6 +47,7 @@ fn a_fault_is_named_with_its_line_and_fix() {
             "limiter.toml:4",
             "remove one",
         ),
+        ("[[routes]]\nmatch = \"PSOT /a\"", 4, "unknown method", "POST"),
         ("[[routes]]\nmatch = \"/a/:id\"", 4, "\":id\"", "{id}"),
         ("[[routes]]\nmatch = \"/a\"\nclass = \"a\\\"b\"", 5, "cannot be the name", "letters"),
         (
@@ -105,6 +106,12 @@ fn includes_are_relative_and_faults_in_them_name_their_file() {
     write(".#a.toml", "an editor's lock");
     let load = || Config::load(&folder.path().join("main.toml"));
     assert!(load().unwrap().policy.tenants.contains_key("a"));
+    let before = load().unwrap();
+    assert!(before.warnings()[0].contains("none does not exist"));
+    std::fs::create_dir(folder.path().join("none")).unwrap();
+    let with_folder = before.reload(&folder.path().join("main.toml")).unwrap();
+    std::fs::remove_dir(folder.path().join("none")).unwrap();
+    assert!(with_folder.reload(&folder.path().join("main.toml")).is_err());
     write("b.toml", "\n[tenants.a]\nplan = \"free\"");
     assert!(load().err().unwrap().to_string().contains("b.toml:2: the tenant \"a\" is defined in two files"));
 }

@@ -1,13 +1,13 @@
 //! A bucket, with what the daemon knows about it beside its row.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 
 use limiter_core::bucket::{Bucket, BucketId};
 use limiter_core::units::{Limit, Ticks};
 use parking_lot::Mutex;
 
-use crate::policy::{Caller, Class};
+use crate::policy::{Caller, Class, Policy};
 
 /// One caller's bucket for one class. Holding it keeps the row.
 pub struct Account {
@@ -16,18 +16,29 @@ pub struct Account {
     pub caller: Caller<'static>,
     pub class: Arc<Class>,
     pub sync: SyncState,
+    /// When the policy that last set the bucket's figures was loaded.
+    policy_time: AtomicU64,
 }
 
 impl Account {
     pub fn new(id: BucketId, bucket: &'static Bucket, caller: &Caller<'_>, class: &Arc<Class>) -> Self {
-        Self { id, bucket, caller: caller.to_owned(), class: Arc::clone(class), sync: SyncState::default() }
+        Self {
+            id,
+            bucket,
+            caller: caller.to_owned(),
+            class: Arc::clone(class),
+            sync: SyncState::default(),
+            policy_time: AtomicU64::new(0),
+        }
     }
 
-    /// Gives the bucket these figures, and says whether it had them already.
+    /// Gives the bucket these figures, and says whether it had them already. A request that began
+    /// before a reload cannot bring back the old ones.
     #[inline]
-    pub fn follow(&self, limit: Limit, class: &Class, now: Ticks) -> bool {
+    pub fn follow(&self, policy: &Policy, limit: Limit, class: &Class, now: Ticks) -> bool {
         let current = self.bucket.has_limit(limit, class.dearest);
-        if !current {
+        if !current && self.policy_time.fetch_max(policy.loaded_at.0, Ordering::Relaxed) <= policy.loaded_at.0
+        {
             self.bucket.set_limit(limit, class.dearest, now);
         }
         current

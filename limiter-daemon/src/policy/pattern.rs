@@ -4,6 +4,10 @@ use std::str::FromStr;
 
 use http::Method;
 
+/// Those of HTTP and WebDAV, and the ones that caches use.
+const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY SEARCH REPORT PROPFIND PROPPATCH MKCOL \
+                       MKCALENDAR COPY MOVE LOCK UNLOCK LINK UNLINK MERGE ACL PURGE BAN";
+
 #[derive(Clone, Debug)]
 pub struct Pattern {
     text: Box<str>,
@@ -70,10 +74,10 @@ impl FromStr for Pattern {
             }
             _ => return Err(wrong("is not one method and one path", FORM)),
         };
-        if method.as_ref().is_some_and(|method| matches!(method.as_str(), "ANY" | "ALL")) {
+        if method.as_ref().is_some_and(|method| !METHODS.split(' ').any(|known| known == method)) {
             return Err(wrong(
-                "names a method that does not exist",
-                "leave the method out to match all of them",
+                "has an unknown method",
+                "use one such as GET, POST, PUT, PATCH or DELETE, or leave it out to match all",
             ));
         }
         if !path.starts_with('/') {

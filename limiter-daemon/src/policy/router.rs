@@ -42,14 +42,11 @@ impl Router {
         }
         let routes =
             path::readings(path).map(|reading| self.walk(method, reading.iter().map(|segment| &**segment)));
-        // No reading may make a request free that the standard one does not.
-        let counts = |route: &&Route| route.pattern.is_some() && route.charge.is_some();
-        let dearest = routes
-            .into_iter()
-            .rev()
-            .filter(counts)
-            .max_by_key(|route| route.charge.map(|charge| charge.cost));
-        dearest.unwrap_or(routes[0])
+        // Of two that cost the same, the more specific is the likelier to be guarded.
+        let weight = |route: &&Route| {
+            (route.charge.map(|charge| charge.cost), route.pattern.as_ref().map(Pattern::rank))
+        };
+        routes.into_iter().rev().max_by_key(weight).unwrap_or(routes[0])
     }
 
     pub fn configured(&self) -> &[Route] {

@@ -31,6 +31,8 @@ pub struct Client {
     blocked: Cell<bool>,
     /// Whether a request's body was left unread.
     pub abandoned_upload: Cell<bool>,
+    /// Whether a request of an identified tenant has come over it.
+    pub has_tenant: Cell<bool>,
     task: usize,
 }
 
@@ -53,6 +55,7 @@ impl Client {
             last_progress: Cell::new(now),
             blocked: Cell::new(false),
             abandoned_upload: Cell::new(false),
+            has_tenant: Cell::new(false),
             worker,
             peer,
             task,
@@ -87,6 +90,9 @@ impl Client {
         match (self.turns.get(), self.head_since.get()) {
             _ if self.blocked.get() => idle(limits.idle_timeout.0),
             (0, _) if self.worker.draining.get() => idle(DRAIN_GRACE),
+            (0, since) if self.worker.crowded.get() && !self.has_tenant.get() => {
+                Some((since.unwrap_or(self.last_progress.get()) + Ticks::SECOND, Awaited::Activity))
+            }
             (0, Some(since)) => Some((since + limits.head_timeout.0, Awaited::Head)),
             (0, None) => idle(limits.idle_timeout.0),
             _ => None,

@@ -39,6 +39,7 @@ pub async fn serve(worker: Rc<Worker>, mut stream: TcpStream, peer: SocketAddr) 
         Ok(Ok(())) => linger(&mut stream).await,
         Ok(Err(error)) if error.is_parse() => {
             // hyper has answered already.
+            crate::logging::warn_throttled!(%peer, "refused a request that could not be read: {error}");
             client
                 .worker
                 .tally()

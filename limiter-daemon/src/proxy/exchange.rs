@@ -75,12 +75,14 @@ async fn judge<'a>(
     ticket: Option<Ticket>,
 ) -> (Caller<'a>, Option<Decision>) {
     let (shared, policy, peer) = (&turn.worker.shared, &config.policy, turn.peer.ip());
-    let route = policy.router.route(&head.method, head.uri.path());
-    let (route, tenant) = if bodiless && is_preflight(head) && route.charge.is_some() {
-        (&policy.preflight.0, None)
+    let mut route = policy.router.route(&head.method, head.uri.path());
+    let tenant = if bodiless && is_preflight(config, head) && route.charge.is_some() {
+        route = &policy.preflight.0;
+        None
     } else {
-        (route, identity::identify(config, &head.headers))
+        identity::identify(config, &head.headers)
     };
+    turn.has_tenant.update(|had| had || tenant.is_some());
     let caller = match tenant {
         Some(tenant) => Caller::Tenant(Cow::Borrowed(tenant)),
         None => {
@@ -104,8 +106,16 @@ async fn judge<'a>(
     (caller, Some(decision))
 }
 
-fn is_preflight(head: &Parts) -> bool {
+/// A browser sends no credentials with one.
+fn is_preflight(config: &Config, head: &Parts) -> bool {
     head.method == Method::OPTIONS
         && head.headers.contains_key(header::ORIGIN)
         && head.headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
+        && !config
+            .identity
+            .headers
+            .0
+            .iter()
+            .chain([&header::COOKIE])
+            .any(|name| head.headers.contains_key(name))
 }

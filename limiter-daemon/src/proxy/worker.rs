@@ -49,7 +49,6 @@ impl Workers {
 }
 
 /// A request can hold this without touching a counter that other threads use.
-#[expect(clippy::redundant_allocation, reason = "the `Rc` is there for its counter")]
 type LocalConfig = Rc<Arc<Config>>;
 type Arrival = (std::net::TcpStream, SocketAddr);
 type Door = (std::net::TcpListener, Vec<mpsc::UnboundedSender<Arrival>>, oneshot::Receiver<()>);
@@ -61,7 +60,9 @@ pub struct Worker {
     config: RefCell<LocalConfig>,
     pub pool: Pool,
     pub draining: Cell<bool>,
-    /// Each connection's task, to be told when draining starts.
+    /// Whether connections are running out, so that strangers must not keep idle ones.
+    pub crowded: Cell<bool>,
+    /// Each connection's task, to be told when one of those two begins.
     pub tasks: RefCell<slab::Slab<Waker>>,
 }
 
@@ -87,6 +88,7 @@ impl Worker {
             config,
             pool: Pool::default(),
             draining: Cell::new(false),
+            crowded: Cell::new(false),
             tasks: RefCell::default(),
         })
     }
@@ -104,7 +106,7 @@ impl Worker {
             }
         }
         self.draining.set(true);
-        self.tasks.borrow().iter().for_each(|(_, task)| task.wake_by_ref());
+        self.wake_connections();
         while self.tally().connections.get() > 0 {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
@@ -114,8 +116,18 @@ impl Worker {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             // Reading the configuration also lets go of an old one on an idle worker.
-            self.pool.tidy(&self.config());
+            let config = self.config();
+            self.pool.tidy(&config);
+            let open = Tally::sum(&self.shared.tallies, |tally| &tally.connections);
+            let crowded = open * 8 >= u64::from(self.shared.max_connections(&config)) * 7;
+            if !self.crowded.replace(crowded) && crowded {
+                self.wake_connections();
+            }
         }
+    }
+
+    fn wake_connections(&self) {
+        self.tasks.borrow().iter().for_each(|(_, task)| task.wake_by_ref());
     }
 
     async fn accept(self: Rc<Self>, (listener, workers, mut stopped): Door) {

@@ -57,7 +57,7 @@ fn the_most_specific_route_wins_in_any_order() {
 
 #[test]
 fn no_spelling_is_cheaper() {
-    let router = router(&["!GET /health", "GET /v1/a", "/v1/reports/*"]);
+    let router = router(&["!GET /health", "GET /v1/a", "/v1/reports/*", "!/static/*"]);
     for path in [
         "//v1/a",
         "/v1/./a",
@@ -74,6 +74,13 @@ fn no_spelling_is_cheaper() {
     }
     assert_eq!(matched(&router, "GET /v1/reports/../../health"), "/v1/reports/*");
     assert_eq!(matched(&router, "GET /health;/x/.."), "-");
+    for path in ["/static/..%2Fapi", "/static/..;/api", "/api/../health"] {
+        assert_eq!(matched(&router, &format!("GET {path}")), "-", "{path}");
+    }
+    assert_eq!(
+        matched(&self::router(&["/login", "/{x}"].map(|route| format!("!{route}"))), "GET /login;x"),
+        "/login"
+    );
     assert_eq!(matched(&router, "GET /%68ealth"), "GET /health");
 }
 

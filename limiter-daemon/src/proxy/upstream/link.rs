@@ -15,6 +15,7 @@ use tokio::time::{Sleep, sleep};
 
 use crate::config::{Config, Endpoint};
 use crate::proxy::body::Upload;
+use crate::proxy::socket::Patient;
 
 /// In seconds. Many servers close an idle connection after 5, and a request that meets their close is lost.
 const LONGEST_IDLE: u8 = 4;
@@ -22,7 +23,7 @@ const LONGEST_IDLE: u8 = 4;
 pub struct Link {
     pub sender: SendRequest<Upload>,
     /// `None` once it has ended.
-    connection: Option<Connection<TokioIo<TcpStream>, Upload>>,
+    connection: Option<Connection<TokioIo<Patient<TcpStream>>, Upload>>,
     /// For the response timeout. Moving a timer is cheaper than making one.
     pub timer: Pin<Box<Sleep>>,
     pub reused: bool,
@@ -77,7 +78,8 @@ impl Pool {
         let epoch = self.follow(config);
         let stream = TcpStream::connect((config.upstream.host(), config.upstream.port())).await?;
         stream.set_nodelay(true)?;
-        let (sender, connection) = handshake(TokioIo::new(stream)).await.map_err(std::io::Error::other)?;
+        let (sender, connection) =
+            handshake(TokioIo::new(Patient(stream))).await.map_err(std::io::Error::other)?;
         let timer = Box::pin(sleep(Duration::ZERO));
         Ok(Box::new(Link {
             sender,
