@@ -27,8 +27,8 @@ row! {
         pub(crate) dearest: u32,
         /// What `full_at` would be if shed requests were charged too.
         pub(crate) asked_until: u64,
-        /// The backstop's level for each priority, in the same form as `full_at`.
-        pub(crate) reduced_until: u64[4],
+        /// When the backstop's level for each priority was empty.
+        pub(crate) reduced_empty_at: u64[4],
         /// A digest of the caller and the class.
         pub(crate) owner: u64[2],
         _reserved: u64[2],
@@ -62,7 +62,8 @@ impl Bucket {
         self.owner[1].store(owner as u64);
         self.write_limit(limit, dearest);
         self.share.store(Fraction::ONE.to_bits());
-        for word in [&self.spent, &self.ceiling, &self.asked_until].into_iter().chain(&self.reduced_until) {
+        for word in [&self.spent, &self.ceiling, &self.asked_until].into_iter().chain(&self.reduced_empty_at)
+        {
             word.store(0);
         }
         self.full_at.store(now.0);

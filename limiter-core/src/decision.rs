@@ -90,7 +90,7 @@ pub fn decide(
             }
             continue;
         }
-        if reduced.is_some_and(|reduced| !reduced.fits) {
+        if reduced.is_some_and(|reduced| !reduced.fits(at.now)) {
             return Ok(match meter_demand(bucket, charge.cost, backlog, at.now) {
                 Ok(()) => Verdict { outcome: Outcome::Shed, backlog },
                 Err(backlog) => Verdict { outcome: Outcome::Quota, backlog },
@@ -164,15 +164,15 @@ const REDUCED_SPAN: Ticks = Ticks::SECOND;
 /// second of traffic into an upstream that is already behind.
 const OPENING_SPAN: Ticks = Ticks::from_millis(100);
 
-/// The backstop's level for one request: a bucket of time, drained by `step` a request.
+/// The backstop's level for one request: a bucket that fills with time, and of which a request takes
+/// `step`. It is stored as the instant at which it was empty, so a new factor acts at once.
 #[derive(Clone, Copy)]
 struct Reduced {
     step: Ticks,
     span: Ticks,
-    /// The earliest that the level may stand.
+    /// The earliest that the level counts from.
     floor: Ticks,
-    until: Ticks,
-    fits: bool,
+    saved: Ticks,
 }
 
 impl Reduced {
@@ -186,20 +186,25 @@ impl Reduced {
         let step = part.stretch(interval.times(charge.cost));
         let span = part.stretch(interval.times(bucket.dearest.load())).max(REDUCED_SPAN);
         let opening = OPENING_SPAN + step + step + step;
-        let floor = at.now.max(at.cut_since + (REDUCED_SPAN - opening));
-        let level = level(bucket, charge.priority);
-        let stored = level.load();
-        let until = Ticks(stored).max(floor).min(at.now + span);
-        if until.0 < stored {
-            // The factor has risen since: what was dear then must not block the caller now.
-            level.replace(stored, until.0);
-        }
-        Some(Self { step, span, floor, until, fits: until + step <= at.now + span })
+        let floor = (at.now - span).max(at.cut_since - opening);
+        Some(Self {
+            step,
+            span,
+            floor,
+            saved: at.now - Ticks(level(bucket, charge.priority).load()).max(floor),
+        })
+    }
+
+    /// A step may be longer than the host has been up.
+    #[inline(always)]
+    fn fits(self, now: Ticks) -> bool {
+        self.saved >= self.step.min(now)
     }
 
     #[inline(always)]
     fn spend(self, bucket: &Bucket, charge: Charge, backlog: Ticks, now: Ticks) {
-        level(bucket, charge.priority).update(|until| (Ticks(until).max(self.floor) + self.step).0);
+        level(bucket, charge.priority)
+            .update(|empty_at| (Ticks(empty_at).max(self.floor) + self.step).min(now).0);
         // A full meter only decides how later refusals are worded.
         let _ = meter_demand(bucket, charge.cost, backlog, now);
     }
@@ -208,9 +213,9 @@ impl Reduced {
     fn narrow(self, quota: Budget, bucket: &Bucket, verdict: Verdict, at: Conditions) -> Budget {
         let unit = at.factor.stretch(Ticks(bucket.interval.load())).0.max(1);
         let limit = (REDUCED_SPAN.0 / unit).max(bucket.dearest.load().into()).min(quota.limit.into());
-        let backlog = self.until - at.now;
+        let backlog = self.span - self.saved;
         let left = match verdict.outcome {
-            Outcome::Admitted => rescale(Ticks(limit), self.span, self.span - backlog).0,
+            Outcome::Admitted => rescale(Ticks(limit), self.span, self.saved).0,
             _ => 0,
         };
         Budget {
@@ -225,7 +230,7 @@ impl Reduced {
 
 #[inline(always)]
 fn level(bucket: &Bucket, priority: Priority) -> &crate::shared::Word<u64> {
-    &bucket.reduced_until[priority as usize & 3]
+    &bucket.reduced_empty_at[priority as usize & 3]
 }
 
 /// Charges what the caller asks for to a twin of its quota. Shedding spends no quota, so without

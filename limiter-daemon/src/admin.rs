@@ -1,5 +1,6 @@
 //! The read-only admin listener: `/healthz`, `/status` and `/metrics`.
 
+pub mod control;
 mod metrics;
 pub mod status;
 

@@ -1,10 +1,11 @@
 //! Starts the parts, keeps them supplied, and stops them.
 
+mod commands;
 mod report;
 
 use std::cell::RefCell;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,12 +16,15 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::task::{spawn_blocking, spawn_local};
 use tracing::{error, info, warn};
 
+use crate::admin::control;
 use crate::admin::status::Reloads;
 use crate::admission::{Admission, TICKET_LIFE};
+use crate::backstop::{Backstop, Wiring};
 use crate::config::{Config, Host, KernelMode, Problem};
 use crate::fleet::Fleet;
 use crate::kernel::Kernel;
 use crate::ledger::Rows;
+use crate::orders::Orders;
 use crate::proxy::{self, Shared, Tally, Workers};
 use crate::tables::Tables;
 use crate::{admin, clock};
@@ -33,6 +37,9 @@ pub struct Agent {
     pub listen: SocketAddr,
     pub admin: Option<SocketAddr>,
     shared: Arc<Shared>,
+    /// The host's name and the listener.
+    name: String,
+    orders: Arc<Orders>,
     /// As it was at start-up.
     host: Host,
     /// The program, or why it is off.
@@ -52,6 +59,14 @@ impl Agent {
         let listen = listener.local_addr()?;
         let admin = host.admin.listen.map(|address| proxy::listen(address.0)).transpose()?;
 
+        let control = match control::bind(&host.admin.socket(&config.path)) {
+            Err(error) if host.admin.socket.is_none() => {
+                warn!("{error:#}; commands cannot reach this agent");
+                None
+            }
+            bound => Some(bound?),
+        };
+
         let rows = Rows::new(&config);
         let mut kernel = Kernel::start(&host.kernel, listen, rows)?;
         let tables = match &mut kernel {
@@ -63,8 +78,10 @@ impl Agent {
             Err(_) => Tables::in_memory(rows.total())?,
         };
         log_kernel(&kernel, host.kernel.mode);
+        let name = format!("{} ({listen})", nix::unistd::gethostname()?.display());
+        let orders = Arc::new(Orders::default());
         let fleet = match &host.redis {
-            Some(redis) => Some(Fleet::join(redis, tables).await?),
+            Some(redis) => Some(Fleet::join(redis, tables, Arc::clone(&orders), name.clone()).await?),
             None => None,
         };
 
@@ -72,8 +89,16 @@ impl Agent {
             || std::thread::available_parallelism().map_or(1, usize::from),
             |count| count.get().into(),
         );
+        let config = Arc::new(ArcSwap::from_pointee(config));
+        let wiring = Wiring {
+            config: Arc::clone(&config),
+            settings: tables.settings,
+            orders: Arc::clone(&orders),
+            fleet: fleet.clone(),
+        };
         let shared = Arc::new(Shared {
-            config: ArcSwap::from_pointee(config),
+            config,
+            backstop: Backstop::start(workers, wiring)?,
             admission: Admission::new(tables, rows, fleet),
             bridge: kernel.as_ref().ok().map(|kernel| kernel.bridge),
             tallies: (0..workers).map(|_| Tally::default()).collect(),
@@ -87,6 +112,8 @@ impl Agent {
             kernel: RefCell::new(kernel),
             reloads: RefCell::default(),
             started: Instant::now(),
+            name,
+            orders,
             shared,
             host,
         });
@@ -100,15 +127,21 @@ impl Agent {
                 Rc::new(move || agent.status()),
             ));
         }
+        if let Some(listener) = control {
+            let agent = Rc::clone(&agent);
+            spawn_local(control::serve(listener, async move |request, sender| {
+                agent.command(request, sender).await
+            }));
+        }
         info!(%listen, workers, "serving");
         Ok(agent)
     }
 
-    /// Switches to the configuration in `path`. If it is faulty, the old one stays.
-    pub async fn reload(&self, path: PathBuf) -> Result<(), Problem> {
+    /// Reads the configuration again. If it is faulty, the old one stays.
+    pub async fn reload(&self) -> Result<(), Problem> {
         let (shared, host) = (Arc::clone(&self.shared), self.host.clone());
         let switch = move || {
-            let config = Arc::new(shared.config.load_full().reload(&path)?);
+            let config = Arc::new(shared.config.load_full().reload()?);
             if config.host != host {
                 warn!(
                     "changes to {} take effect at the next restart",

@@ -4,6 +4,7 @@ mod check;
 mod demo;
 mod explain;
 mod key;
+mod orders;
 mod run;
 
 use std::io::Write;
@@ -14,6 +15,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use serde::Serialize;
 
+use crate::admin::control;
 use crate::config::{self, Config, Problem};
 
 /// An API rate limiter for Linux gateways: the kernel decides, the proxy answers
@@ -43,6 +45,9 @@ enum Command {
     Key(key::Command),
     /// Show which route, class, cost, priority and limit apply to a request, and why
     Explain(explain::Arguments),
+    /// Cut traffic on the whole fleet for a while, sparing critical requests
+    #[command(subcommand)]
+    Brake(orders::Brake),
 }
 
 #[derive(Args)]
@@ -58,6 +63,11 @@ struct Common {
 impl Common {
     fn load(&self) -> Result<Config> {
         Ok(Config::load(&self.config)?)
+    }
+
+    /// Asks the running agent.
+    fn call<T: serde::de::DeserializeOwned>(&self, request: control::Request) -> Result<T> {
+        control::call(&Config::socket(&self.config)?, request)
     }
 
     fn print(&self, report: &(impl Serialize + std::fmt::Display)) -> Result<()> {
@@ -84,6 +94,7 @@ pub fn main() -> ExitCode {
         Command::Demo(arguments) => demo::run(&arguments),
         Command::Run => run::run(&common),
         Command::Check => check::run(&common),
+        Command::Brake(command) => orders::brake(command, &common),
         Command::Key(command) => key::run(&command, &common),
         Command::Explain(arguments) => explain::run(&arguments, &common),
     };

@@ -21,9 +21,11 @@ use crate::policy::Policy;
 pub const DEFAULT_PATH: &str = "/etc/limiter/limiter.toml";
 
 pub struct Config {
+    pub path: std::path::PathBuf,
     pub host: Host,
     pub upstream: Endpoint,
     pub proxy: Proxy,
+    pub backstop: Backstop,
     pub identity: Identity,
     pub responses: Responses,
     pub cors: Cors,
@@ -71,7 +73,8 @@ impl Config {
     }
 
     /// Loads the file again. A folder that has vanished would take its tenants with it, so that is a fault.
-    pub fn reload(&self, path: &Path) -> Result<Self, Problem> {
+    pub fn reload(&self) -> Result<Self, Problem> {
+        let path = &self.path;
         let new = Self::load(path)?;
         match new.absent_folders.iter().find(|folder| !self.absent_folders.contains(folder)) {
             Some(folder) => Err(Source::new(path, String::new()).problem(
@@ -80,6 +83,11 @@ impl Config {
             )),
             None => Ok(new),
         }
+    }
+
+    /// The control socket of the agent that runs with the file `path`.
+    pub fn socket(path: &Path) -> Result<std::path::PathBuf, Problem> {
+        Ok(Source::read(path)?.parse::<file::Contact>()?.admin.socket(path))
     }
 
     /// What is allowed, but probably not meant.
@@ -100,6 +108,7 @@ impl Config {
     }
 
     fn compile(source: Source) -> Result<Self, Problem> {
+        let path = source.path.clone();
         let main: file::Main = source.parse()?;
         let missing = |key, example| {
             source.problem(
@@ -135,6 +144,8 @@ impl Config {
             },
             upstream: upstream.into_inner().0,
             proxy: main.proxy,
+            backstop: main.backstop,
+            path,
             identity: main.identity,
             responses: main.responses,
             cors: main.cors,

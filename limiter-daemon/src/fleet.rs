@@ -4,6 +4,7 @@
 //! batches. This module is the workers' handle; `protocol` is the logic, and `shell` its thread.
 
 mod protocol;
+mod roll;
 mod shell;
 #[cfg(test)]
 mod simulation;
@@ -25,8 +26,10 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::timeout;
 
 use self::protocol::{Notice, Rules, Urgency, Waiter};
+pub use self::roll::Card;
 pub use self::store::Store;
 use crate::ledger::Account;
+use crate::orders::Orders;
 use crate::tables::Tables;
 use crate::{clock, config};
 
@@ -42,6 +45,9 @@ pub struct Fleet {
     max_wait: Ticks,
     started: Ticks,
     hosts: AtomicU32,
+    card: Mutex<Card>,
+    /// Every host's. They are fetched only while someone needs them.
+    cards: watch::Sender<Vec<Card>>,
     inbox: Mutex<Vec<Post>>,
     wake: Notify,
     /// With the reason for being degraded.
@@ -97,13 +103,25 @@ struct Counts {
 
 impl Fleet {
     /// Starts syncing. It returns once Redis has answered or failed to, within about a second.
-    pub async fn join(config: &config::Redis, tables: Tables) -> Result<Arc<Self>> {
-        let now = clock::now();
+    pub async fn join(
+        config: &config::Redis,
+        tables: Tables,
+        orders: Arc<Orders>,
+        name: String,
+    ) -> Result<Arc<Self>> {
+        let (now, store) = (clock::now(), Store::new(config)?);
         let fleet = Arc::new(Self {
             interval: config.sync_interval,
             max_wait: config.max_wait,
             started: now,
             hosts: AtomicU32::new(1),
+            card: Mutex::new(Card {
+                id: store.host.clone(),
+                name,
+                version: env!("CARGO_PKG_VERSION").into(),
+                ..Card::default()
+            }),
+            cards: watch::Sender::default(),
             inbox: Mutex::default(),
             wake: Notify::new(),
             link: watch::Sender::default(),
@@ -115,9 +133,9 @@ impl Fleet {
         let waits =
             Rate::new(ANONYMOUS_WAITS, Ticks::SECOND).and_then(|rate| Limit::new(rate, ANONYMOUS_WAITS));
         fleet.anonymous_waits.assign(0, waits.expect("the figures are valid"), 1, now, now);
-        let (own, store) = (Arc::clone(&fleet), Store::new(config)?);
+        let own = Arc::clone(&fleet);
         crate::threads::spawn("fleet".into(), move || async move {
-            shell::run(Arc::clone(&own), store, tables).await;
+            shell::run(Arc::clone(&own), store, tables, orders).await;
             own.left.notify_one();
         })?;
         fleet.link.subscribe().wait_for(|(link, _)| *link != Link::Off).await?;
@@ -168,6 +186,26 @@ impl Fleet {
         };
         self.counts.unanswered_waits.fetch_add(verdict.is_none().into(), Relaxed);
         verdict
+    }
+
+    /// Tells the fleet this host's demand, and returns the other hosts' as it was last heard.
+    pub fn exchange_demand(&self, own: Option<[f64; 4]>) -> [f64; 4] {
+        let mut card = self.card.lock();
+        card.demand = own;
+        let others = self.cards.borrow();
+        let demands = others.iter().filter(|other| other.id != card.id).filter_map(|other| other.demand);
+        demands.fold([0.0; 4], |sum, demand| [0, 1, 2, 3].map(|index| sum[index] + demand[index]))
+    }
+
+    /// The hosts' cards once they are `wanted`, or as they are after `patience`. `None` without Redis.
+    pub async fn cards(&self, patience: Duration, wanted: impl Fn(&[Card]) -> bool) -> Option<Vec<Card>> {
+        let (mut cards, mut latest) = (self.cards.subscribe(), None);
+        let follow = async {
+            while cards.changed().await.is_ok() && !wanted(latest.insert(cards.borrow_and_update().clone())) {
+            }
+        };
+        let _ = timeout(patience, follow).await;
+        latest
     }
 
     pub fn status(&self) -> Status {

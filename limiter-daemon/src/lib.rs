@@ -5,6 +5,7 @@
 pub mod admin;
 pub mod admission;
 pub mod agent;
+pub mod backstop;
 pub mod cli;
 pub mod clock;
 pub mod config;
@@ -13,6 +14,7 @@ pub mod identity;
 pub mod kernel;
 pub mod ledger;
 pub mod logging;
+pub mod orders;
 pub mod policy;
 pub mod proxy;
 pub mod tables;

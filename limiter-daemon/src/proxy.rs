@@ -15,6 +15,7 @@ mod upstream;
 mod worker;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -25,12 +26,14 @@ pub use self::answers::Failure;
 pub use self::tally::Tally;
 pub use self::worker::Workers;
 use crate::admission::Admission;
+use crate::backstop::Backstop;
 use crate::config::Config;
 use crate::kernel::Bridge;
 
 /// What the workers share.
 pub struct Shared {
-    pub config: ArcSwap<Config>,
+    pub config: Arc<ArcSwap<Config>>,
+    pub backstop: Arc<Backstop>,
     pub admission: Admission,
     pub bridge: Option<&'static Bridge>,
     /// One for each worker.

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: limiter beside its peers, in one run. `docs/benchmarks.md` has the method.
 
+mod backstop;
 mod cost;
 mod fleet;
 mod peers;
@@ -31,6 +32,8 @@ enum Section {
     Cost,
     /// Accuracy on twenty agents, and Redis's CPU
     Fleet,
+    /// Three times the upstream's capacity, with the backstop and without
+    Backstop,
 }
 
 fn main() {
@@ -43,6 +46,7 @@ fn main() {
                 Section::Program => program::run(&options),
                 Section::Cost => cost::run(&options),
                 Section::Fleet => fleet::run(),
+                Section::Backstop => backstop::run(),
             });
         });
     }

@@ -128,7 +128,7 @@ fn complete(config: &str, address: SocketAddr, admin: SocketAddr, upstream: Sock
         unless_set("listen", format!("\"[::]:{}\"", address.port())),
         unless_set("upstream", format!("\"http://{upstream}\"")),
         unless_set("workers", "2".into()),
-        format!("admin.listen = \"{admin}\"\n"),
+        format!("admin = {{ listen = \"{admin}\", socket = \"{}.sock\" }}\n", address.port()),
         config.replace("@PORT@", &address.port().to_string()),
     ]
     .concat()

@@ -1,10 +1,12 @@
 //! A private network for one test.
 
+use std::any::Any;
 use std::cell::Cell;
 use std::fs::File;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::sync::RwLock;
 
 use nix::sched::{CloneFlags, setns, unshare};
 use tempfile::TempDir;
@@ -20,14 +22,27 @@ pub struct Lab {
     folder: TempDir,
     next_port: Cell<u16>,
     pub upstream: Upstream,
+    _turn: Box<dyn Any>,
 }
+
+/// Held by every lab, and by one alone if it needs the machine to itself.
+static MACHINE: RwLock<()> = RwLock::new(());
 
 impl Lab {
     #[expect(clippy::new_without_default, reason = "it changes the calling thread")]
     pub fn new() -> Self {
+        Self::with_turn(Box::new(MACHINE.read()))
+    }
+
+    /// For a test that loads the machine, or that others' load would disturb.
+    pub fn alone() -> Self {
+        Self::with_turn(Box::new(MACHINE.write()))
+    }
+
+    fn with_turn(_turn: Box<dyn Any>) -> Self {
         enter_new_namespace();
         let upstream = Upstream::start(([127, 0, 0, 1], 7000).into());
-        Self { folder: tempfile::tempdir().unwrap(), next_port: Cell::new(8000), upstream }
+        Self { folder: tempfile::tempdir().unwrap(), next_port: Cell::new(8000), upstream, _turn }
     }
 
     /// A port that is free, and below those that clients get.

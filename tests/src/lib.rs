@@ -7,6 +7,7 @@ pub mod certificates;
 pub mod client;
 pub mod lab;
 pub mod load;
+pub mod overload;
 pub mod packet;
 pub mod process;
 pub mod program;

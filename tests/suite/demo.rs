@@ -11,11 +11,18 @@ use nix::sys::signal::Signal;
 
 #[test]
 fn as_root_the_kernel_decides_and_the_curl_lines_work() {
-    let lab = Lab::new();
+    let lab = Lab::alone();
     let mut demo = Process::spawn(Command::new(binary()).args(["demo", "--serve"]), &lab.path("demo.log"));
     wait_for("the tour", || demo.log().contains("/status"));
     let tour = demo.log();
-    for line in ["attached (tc)", "3000 x 200 OK", "x 429 Too Many Requests", "decided by the kernel: 29"] {
+    for line in [
+        "attached (tc)",
+        "3000 x 200 OK",
+        "x 429 Too Many Requests",
+        "decided by the kernel: 29",
+        "payments (critical): 300 x 200 OK\n",
+        "x 503",
+    ] {
         assert!(tour.contains(line), "no {line:?} in\n{tour}");
     }
     let lines: Vec<_> = tour.lines().filter(|line| line.starts_with("  curl -i")).collect();
@@ -28,7 +35,7 @@ fn as_root_the_kernel_decides_and_the_curl_lines_work() {
 
 #[test]
 fn without_privileges_it_says_what_is_off() {
-    let lab = Lab::new();
+    let lab = Lab::alone();
     std::fs::set_permissions(lab.path(""), PermissionsExt::from_mode(0o755)).unwrap();
     shell(&format!("cp '{}' '{}'", binary().display(), lab.path("limiter").display()));
     let tour = output(Command::new(lab.path("limiter")).arg("demo").uid(65534).gid(65534));

@@ -1,5 +1,6 @@
 //! Black-box tests of the real binary, kernel and Redis. Run them with `cargo xtask test`.
 
+mod backstop;
 mod demo;
 mod fleet;
 mod identity;

@@ -3,6 +3,7 @@
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
 use super::status::Status;
+use crate::backstop::Signal;
 use crate::fleet::Link;
 use crate::kernel::Hook;
 
@@ -80,6 +81,9 @@ pub fn render(status: &Status) -> String {
 
     let factors = status.backstop.factors.iter().map(|(priority, &factor)| ([&**priority], factor));
     page.add("backstop_factor", "The part of each limit that is in force.", ["priority"], factors);
+    let signals = Signal::ALL
+        .map(|signal| ([signal.name()], status.backstop.signals.values().any(|&own| own == signal).into()));
+    page.add("backstop_signal", "1 for a signal that is lowering a factor.", ["signal"], signals);
     TextEncoder::new().encode_to_string(&page.0.gather()).expect("every family has a name and a sample")
 }
 

@@ -19,7 +19,9 @@ pub struct Status {
     pub policy: Policy,
     pub kernel: Kernel,
     pub redis: crate::fleet::Status,
-    pub backstop: Backstop,
+    pub backstop: crate::backstop::Status,
+    /// The brake and the overrides in force.
+    pub orders: crate::orders::Book,
     /// By outcome, then by who decided.
     pub decisions: ByName<ByName<u64>>,
     pub exempt_requests: u64,
@@ -57,9 +59,4 @@ pub struct Kernel {
     #[serde(flatten)]
     pub counts: Counts,
     pub refunded_tickets: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Backstop {
-    pub factors: ByName<f64>,
 }

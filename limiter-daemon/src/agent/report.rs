@@ -1,12 +1,11 @@
 //! Gathers the [`Status`] from the agent's parts.
 
 use limiter_core::decision::Outcome;
-use limiter_core::units::Priority;
 
 use super::Agent;
 use crate::admin::status::{self, ByName, Status};
 use crate::admission::Decider;
-use crate::clock;
+
 use crate::kernel::Hook;
 use crate::proxy::{Failure, Tally};
 
@@ -17,9 +16,6 @@ impl Agent {
             by_name(
                 Decider::ALL.map(|by| (by.name(), Tally::sum(tallies, |tally| tally.decisions(outcome, by)))),
             )
-        };
-        let factor = |priority| {
-            self.shared.admission.tables.settings.conditions(priority, clock::now()).factor.to_f64()
         };
         let [tenants, anonymous] = self.shared.admission.ledger.occupancy();
         Status {
@@ -34,9 +30,8 @@ impl Agent {
             },
             kernel: self.kernel_status(),
             redis: self.shared.admission.fleet.as_ref().map(|fleet| fleet.status()).unwrap_or_default(),
-            backstop: status::Backstop {
-                factors: by_name(Priority::ALL.map(|priority| (priority.name(), factor(priority)))),
-            },
+            backstop: self.shared.backstop.status(config.backstop.mode),
+            orders: self.orders.standing(),
             decisions: by_name(Outcome::ALL.map(|outcome| (outcome.name(), decided(outcome)))),
             exempt_requests: Tally::sum(tallies, |tally| &tally.exempt),
             failures: by_name(

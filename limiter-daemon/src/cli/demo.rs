@@ -4,7 +4,7 @@ mod toy;
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::path::Path;
+
 use std::time::Instant;
 
 use anyhow::Result;
@@ -40,7 +40,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             .replace("@UPSTREAM@", &toy::start_upstream().await?.to_string())
             .replace("@bigcorp@", &KeyDigest::of(bigcorp.as_bytes()).to_string())
             .replace("@scraper@", &KeyDigest::of(scraper.as_bytes()).to_string());
-        let agent = Agent::start(Config::parse(Path::new("demo.toml"), &text)?).await?;
+        let folder = tempfile::tempdir()?;
+        let agent = Agent::start(Config::parse(&folder.path().join("demo.toml"), &text)?).await?;
         let show = async {
             tour(&agent, &bigcorp, &scraper).await?;
             invite(&agent, &bigcorp, &scraper, arguments.serve)?;
@@ -74,7 +75,39 @@ async fn tour(agent: &Agent, bigcorp: &str, scraper: &str) -> Result<()> {
     say!("\n2. A scraper on the free plan (60/min, burst 20) sends 500.");
     let last = scene(agent, scraper, 500).await?;
     say!("   {}", String::from_utf8_lossy(last.body()).trim_end());
+
+    say!(
+        "\n3. The API can do {} a second. Within its quota, the customer sends three times that for 3 s.",
+        toy::CAPACITY
+    );
+    overload(agent, bigcorp).await
+}
+
+async fn overload(agent: &Agent, key: &str) -> Result<()> {
+    let offer = |request, per_second| toy::offer(agent.listen, key, request, per_second, 3);
+    let factors = async {
+        tokio::time::sleep(std::time::Duration::from_millis(2500)).await;
+        Ok(agent.status().backstop.factors)
+    };
+    let (payments, reports, factors) = tokio::try_join!(
+        offer(("POST", "/v1/payments"), toy::CAPACITY / 3),
+        offer(("GET", "/v1/reports/sales"), toy::CAPACITY * 8 / 3),
+        factors
+    )?;
+    for (name, answers) in [("payments (critical)", &payments), ("reports (low)", &reports)] {
+        say!("   {name}: {}", tally(answers.iter().map(|&(status, _)| status)));
+    }
+    let slowest =
+        payments.iter().skip(payments.len() * 2 / 3).map(|&(_, latency)| latency).max().unwrap_or_default();
+    say!("   the backstop's factors: critical {}, low {:.3}", factors["critical"], factors["low"]);
+    say!("   the slowest payment of the last second took {} ms", slowest.as_millis());
     Ok(())
+}
+
+fn tally(statuses: impl IntoIterator<Item = http::StatusCode>) -> String {
+    let mut counts = BTreeMap::<_, u32>::new();
+    statuses.into_iter().for_each(|status| *counts.entry(status).or_default() += 1);
+    counts.iter().map(|(status, count)| format!("{count} x {status}")).collect::<Vec<_>>().join(", ")
 }
 
 /// Sends `count` reads, and prints what came of them and the last one's headers.
@@ -82,14 +115,13 @@ async fn scene(agent: &Agent, key: &str, count: u32) -> Result<Response<Bytes>> 
     let decided = |by: &str| agent.status().decisions.values().map(|counts| counts[by]).sum::<u64>();
     let (kernel, proxy, started) = (decided("kernel"), decided("proxy"), Instant::now());
     let mut client = Client::connect(agent.listen, key).await?;
-    let mut statuses = BTreeMap::<_, u32>::new();
+    let mut statuses = Vec::new();
     let mut last = Response::default();
     for order in 0..count {
         last = client.send("GET", &format!("/v1/orders/{order}")).await?;
-        *statuses.entry(last.status()).or_default() += 1;
+        statuses.push(last.status());
     }
-    let statuses: Vec<_> = statuses.iter().map(|(status, count)| format!("{count} x {status}")).collect();
-    say!("   {} in {:.2} s", statuses.join(", "), started.elapsed().as_secs_f64());
+    say!("   {} in {:.2} s", tally(statuses), started.elapsed().as_secs_f64());
     say!(
         "   decided by the kernel: {}, by the proxy: {}",
         decided("kernel") - kernel,

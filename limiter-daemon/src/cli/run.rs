@@ -19,7 +19,7 @@ pub fn run(common: &Common) -> Result<()> {
         let reloads = async {
             while hangup.recv().await.is_some() {
                 // The agent has logged the problem.
-                let _ = agent.reload(common.config.clone()).await;
+                let _ = agent.reload().await;
             }
         };
         tokio::select! {

@@ -26,12 +26,20 @@ pub struct Main {
     pub buckets: sections::Buckets,
     pub redis: Option<Spanned<super::redis::Section>>,
     pub proxy: sections::Proxy,
+    pub backstop: sections::Backstop,
     pub identity: sections::Identity,
     pub responses: sections::Responses,
     pub cors: sections::Cors,
     pub routes: Vec<Route>,
     pub plans: Named<Plan>,
     pub tenants: Named<Tenant>,
+}
+
+/// All that a command needs to find the agent. A fault elsewhere in the file must not stand in its way.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Contact {
+    pub admin: sections::Admin,
 }
 
 /// What an included file may hold.

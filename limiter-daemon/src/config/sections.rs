@@ -2,12 +2,13 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZero;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue, Uri};
 use ipnet::IpNet;
 use limiter_core::settings::MAX_CREDENTIAL_HEADERS;
-use limiter_core::units::Ticks;
+use limiter_core::units::{Rate, Ticks};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
@@ -18,6 +19,52 @@ use super::values::{FromText, Text, wrong};
 #[serde(default, deny_unknown_fields)]
 pub struct Admin {
     pub listen: Option<Text<SocketAddr>>,
+    pub socket: Option<PathBuf>,
+}
+
+impl Admin {
+    /// `config` is the file that this section is in.
+    pub fn socket(&self, config: &Path) -> PathBuf {
+        config
+            .with_file_name("")
+            .join(self.socket.as_deref().unwrap_or(Path::new("/run/limiter/control.sock")))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Backstop {
+    pub mode: BackstopMode,
+    pub signals: Vec<Sensor>,
+    /// What the whole fleet may admit.
+    pub capacity: Option<Text<Rate>>,
+    pub upstream_latency: Option<Text<Duration>>,
+}
+
+impl Default for Backstop {
+    fn default() -> Self {
+        Self {
+            mode: BackstopMode::Enforce,
+            signals: vec![Sensor::Host, Sensor::Upstream],
+            capacity: None,
+            upstream_latency: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackstopMode {
+    Enforce,
+    Shadow,
+    Off,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Sensor {
+    Host,
+    Upstream,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -10,7 +10,7 @@ use super::problem::{self, Problem};
 const LARGEST_FILE: u64 = 1 << 30;
 
 pub struct Source {
-    path: PathBuf,
+    pub path: PathBuf,
     text: String,
 }
 

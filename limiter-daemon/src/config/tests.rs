@@ -109,9 +109,9 @@ fn includes_are_relative_and_faults_in_them_name_their_file() {
     let before = load().unwrap();
     assert!(before.warnings()[0].contains("none does not exist"));
     std::fs::create_dir(folder.path().join("none")).unwrap();
-    let with_folder = before.reload(&folder.path().join("main.toml")).unwrap();
+    let with_folder = before.reload().unwrap();
     std::fs::remove_dir(folder.path().join("none")).unwrap();
-    assert!(with_folder.reload(&folder.path().join("main.toml")).is_err());
+    assert!(with_folder.reload().is_err());
     write("b.toml", "\n[tenants.a]\nplan = \"free\"");
     assert!(load().err().unwrap().to_string().contains("b.toml:2: the tenant \"a\" is defined in two files"));
 }

@@ -167,6 +167,12 @@ impl FromText for Priority {
     }
 }
 
+impl serde::Serialize for Text<Priority> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}
+
 impl FromText for Pattern {
     const FORM: &str = r#"a route, such as "GET /v1/orders/{id}""#;
 

@@ -1,36 +1,27 @@
 //! The thread that runs the protocol against Redis.
 
-use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use limiter_core::units::Ticks;
+
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::protocol::{Machine, State};
-use super::store::{Script, Store};
-use super::{Fleet, Link};
+use super::store::Store;
+use super::{Fleet, Link, roll};
 use crate::clock;
+use crate::orders::Orders;
 use crate::tables::Tables;
 
-const ROLL_CALL_EVERY: Duration = Duration::from_millis(250);
-/// In seconds: how long a host counts after its last roll call.
-const PRESENCE: u32 = 3;
-/// The fleet is as large as the largest of this many counts. After a flush, the first ones are too low.
-const COUNTS_KEPT: usize = 4;
-
-static ROLL_CALL: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("roll_call.lua")));
-static LEAVE: LazyLock<Script> = LazyLock::new(|| Script::new("return redis.call('ZREM', KEYS[1], ARGV[1])"));
-
 /// Runs until [`Fleet::leave`], and then until everything is reported.
-pub async fn run(fleet: Arc<Fleet>, store: Store, tables: Tables) {
+pub async fn run(fleet: Arc<Fleet>, store: Store, tables: Tables, orders: Arc<Orders>) {
     let store = Rc::new(store);
-    let attendance = tokio::task::spawn_local(attend(Arc::clone(&fleet), Rc::clone(&store)));
+    let attendance = tokio::task::spawn_local(roll::attend(Arc::clone(&fleet), Rc::clone(&store), orders));
     let mut machine = Machine::new(fleet.rules(), clock::now());
     let mut calls = FuturesUnordered::new();
     let (mut notices, mut error, mut logged) = (Vec::new(), None, State::Starting);
@@ -72,8 +63,7 @@ pub async fn run(fleet: Arc<Fleet>, store: Store, tables: Tables) {
         }
     }
     attendance.abort();
-    // If this fails, the host is forgotten in a few seconds.
-    let _ = store.run::<u32>(&LEAVE, &[store.keys.common("hosts")], &store.host).await;
+    roll::leave(&store).await;
 }
 
 fn announce(fleet: &Fleet, tables: Tables, state: State, error: Option<anyhow::Error>) {
@@ -90,26 +80,6 @@ fn announce(fleet: &Fleet, tables: Tables, state: State, error: Option<anyhow::E
         (true, _) => {}
         (false, None) => info!("Redis is connected, and limits hold for the whole fleet"),
         (false, Some(reason)) => warn!("Redis is degraded, and each host limits on its own: {reason}"),
-    }
-}
-
-/// Keeps this host on the roll, and counts the others.
-async fn attend(fleet: Arc<Fleet>, store: Rc<Store>) {
-    let mut counts = VecDeque::new();
-    let mut asked_sentinel = clock::now();
-    loop {
-        if let Ok(hosts) =
-            store.run::<u32>(&ROLL_CALL, &[store.keys.common("hosts")], (&store.host, PRESENCE)).await
-        {
-            counts.truncate(COUNTS_KEPT - 1);
-            counts.push_front(hosts);
-            fleet.hosts.store(counts.iter().copied().fold(1, u32::max), Relaxed);
-        }
-        if clock::now() - asked_sentinel >= Ticks::SECOND {
-            store.follow_sentinel().await;
-            asked_sentinel = clock::now();
-        }
-        sleep(ROLL_CALL_EVERY).await;
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 
 use limiter_core::bucket::{Bucket, BucketId};
-use limiter_core::units::{Limit, Ticks};
+use limiter_core::units::{Charge, Limit, Priority, Ticks};
 use parking_lot::Mutex;
 
 use crate::policy::{Caller, Class, Policy};
@@ -16,6 +16,7 @@ pub struct Account {
     pub caller: Caller<'static>,
     pub class: Arc<Class>,
     pub sync: SyncState,
+    pub demand: Demand,
     /// When the policy that last set the bucket's figures was loaded.
     policy_time: AtomicU64,
 }
@@ -28,6 +29,7 @@ impl Account {
             caller: caller.to_owned(),
             class: Arc::clone(class),
             sync: SyncState::default(),
+            demand: Demand::default(),
             policy_time: AtomicU64::new(0),
         }
     }
@@ -58,4 +60,34 @@ pub struct SyncState {
     pub primed: AtomicBool,
     /// This host's recent demand in units, decayed up to the given time.
     pub demand: Mutex<(f64, Ticks)>,
+}
+
+/// Requests within quota since the backstop last looked. They are counted only while a cut is near.
+#[derive(Default)]
+pub struct Demand {
+    /// By priority: requests above [`Self::UNIT_BITS`], and units below.
+    counts: [AtomicU64; 4],
+    enrolled: AtomicBool,
+}
+
+impl Demand {
+    const UNIT_BITS: u32 = 42;
+
+    /// Says whether the account is new to the backstop.
+    pub fn add(&self, charge: Charge) -> bool {
+        self.counts[charge.priority as usize]
+            .fetch_add(1 << Self::UNIT_BITS | u64::from(charge.cost), Ordering::Relaxed);
+        !self.enrolled.load(Ordering::Relaxed) && !self.enrolled.swap(true, Ordering::Relaxed)
+    }
+
+    /// The requests and the units.
+    pub fn take(&self, priority: Priority) -> [f64; 2] {
+        let counts = self.counts[priority as usize].swap(0, Ordering::Relaxed);
+        [(counts >> Self::UNIT_BITS) as f64, (counts % (1 << Self::UNIT_BITS)) as f64]
+    }
+
+    pub fn leave(&self) {
+        self.counts.iter().for_each(|count| count.store(0, Ordering::Relaxed));
+        self.enrolled.store(false, Ordering::Relaxed);
+    }
 }

@@ -13,10 +13,12 @@ use limiter_core::tokens::Learned;
 use limiter_core::units::Ticks;
 
 use super::answers::{self, Echo};
-use super::body::{Content, Reply, Upload};
+use super::body::{Content, Progress, Reply, State, Upload};
 use super::client::{Client, Turn};
-use super::{headers, upstream};
+use super::{Failure, headers, upstream};
 use crate::admission::{Decider, Decision};
+use crate::backstop::{self, Fate};
+use crate::clock;
 use crate::config::Config;
 use crate::identity;
 use crate::policy::Caller;
@@ -46,8 +48,16 @@ pub fn handle(
                         (None, Ok(answers::refusal(&config, &refused, &echo)))
                     }
                     _ => {
+                        let endpoint = backstop::endpoint(&head.method, head.uri.path());
                         headers::to_upstream(&mut head, &config, turn.peer.ip(), caller.tenant());
-                        (decision, upstream::forward(&turn.worker, &config, head, upload).await)
+                        let response = upstream::forward(&turn.worker, &config, head, upload).await;
+                        if let Some(fate) = decision
+                            .as_ref()
+                            .and_then(|decision| fate(&response, decision, progress.as_deref()))
+                        {
+                            turn.worker.shared.backstop.answered(turn.worker.index, endpoint, &caller, fate);
+                        }
+                        (decision, response)
                     }
                 }
             }
@@ -96,6 +106,7 @@ async fn judge<'a>(
     };
     let decision = shared.admission.decide(policy, &caller, route.class, charge, ticket).await;
     turn.worker.tally().decisions(decision.outcome, decision.by).up();
+    shared.backstop.decided(turn.worker.index, decision.account.as_ref(), decision.charge, decision.outcome);
     if let (Decider::Proxy, Some(bridge), Some(tenant), Some(account)) =
         (decision.by, shared.bridge, caller.tenant(), &decision.account)
     {
@@ -104,6 +115,23 @@ async fn judge<'a>(
         bridge.learn(config, &head.headers, peer, route.class, learned, decision.at);
     }
     (caller, Some(decision))
+}
+
+/// What a forwarded request says about the upstream's load. A slow client says nothing, and nor does
+/// an upstream that is down.
+fn fate(
+    response: &Result<Response<Content>, Failure>,
+    decision: &Decision,
+    upload: Option<&Progress>,
+) -> Option<Fate> {
+    let sent = upload.map_or(Some(decision.at), |upload| {
+        (upload.state.get() == State::Finished).then(|| upload.moved_at.get())
+    });
+    match response {
+        Ok(response) => Some(Fate::Answered(response.status(), sent.map(|sent| clock::now() - sent))),
+        Err(Failure::ConnectTimeout | Failure::ResponseTimeout) => Some(Fate::TimedOut),
+        Err(_) => None,
+    }
 }
 
 /// A browser sends no credentials with one.

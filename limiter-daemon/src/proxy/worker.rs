@@ -56,7 +56,7 @@ type Door = (std::net::TcpListener, Vec<mpsc::UnboundedSender<Arrival>>, oneshot
 /// What one thread's connections share.
 pub struct Worker {
     pub shared: Arc<Shared>,
-    index: usize,
+    pub index: usize,
     config: RefCell<LocalConfig>,
     pub pool: Pool,
     pub draining: Cell<bool>,

@@ -1,0 +1,118 @@
+//! The control socket: one line of JSON in, one out. Whatever changes state comes through here.
+
+use std::io::{BufRead, Write};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+
+use crate::orders::Terms;
+
+const LONGEST_REQUEST: u64 = 64 << 10;
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Without terms, it withdraws the order.
+    Order { subject: String, terms: Option<Terms>, lasts: Duration, reason: String },
+}
+
+/// How far an order got.
+#[derive(Serialize, Deserialize)]
+pub struct Reach {
+    pub hosts: usize,
+    pub reached: usize,
+    /// The hosts that did not confirm it, or why none could.
+    pub missing: Vec<String>,
+    pub note: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope {
+    request: Request,
+    /// Who ran sudo, by the client's own account.
+    sudo_user: Option<String>,
+}
+
+/// Only the agent's user and group may connect.
+pub fn bind(path: &Path) -> Result<UnixListener> {
+    let bind = || {
+        ensure!(std::os::unix::net::UnixStream::connect(path).is_err(), "another agent is using it");
+        if path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket()) {
+            std::fs::remove_file(path)?;
+        }
+        path.parent().map(std::fs::create_dir_all).transpose()?;
+        let socket = socket2::Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM.nonblocking(), None)?;
+        socket.bind(&socket2::SockAddr::unix(path)?)?;
+        std::fs::set_permissions(path, PermissionsExt::from_mode(0o660))?;
+        socket.listen(64)?;
+        Ok(UnixListener::from_std(socket.into())?)
+    };
+    bind().with_context(|| {
+        format!("cannot open the control socket {} (admin.socket sets another)", path.display())
+    })
+}
+
+/// `handle` gets each request with the name of its sender.
+pub async fn serve(listener: UnixListener, handle: impl AsyncFn(Request, String) -> Result<Value> + 'static) {
+    let handle = Rc::new(handle);
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(tokio::task::spawn_local(tokio::time::timeout(
+                PATIENCE,
+                converse(stream, Rc::clone(&handle)),
+            ))),
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+async fn converse(
+    mut stream: UnixStream,
+    handle: Rc<impl AsyncFn(Request, String) -> Result<Value>>,
+) -> Result<()> {
+    let mut line = String::new();
+    BufReader::new((&mut stream).take(LONGEST_REQUEST)).read_line(&mut line).await?;
+    let uid = stream.peer_cred()?.uid();
+    let user =
+        nix::unistd::User::from_uid(uid.into()).ok().flatten().map_or(format!("uid {uid}"), |user| user.name);
+    let answer = match serde_json::from_str(&line) {
+        Ok(Envelope { request, sudo_user }) => {
+            handle(request, sudo_user.map_or(user.clone(), |sudo| format!("{sudo} as {user}"))).await
+        }
+        Err(error) => Err(anyhow!(
+            "the agent cannot read this request ({error}); is it too long, or the agent an older version?"
+        )),
+    };
+    let text = serde_json::to_string(&answer.map_err(|error| format!("{error:#}")))? + "\n";
+    Ok(stream.write_all(text.as_bytes()).await?)
+}
+
+/// Asks the agent that listens on `path`.
+pub fn call<T: DeserializeOwned>(path: &Path, request: Request) -> Result<T> {
+    let fix = || {
+        format!(
+            "cannot reach the agent at {}; check that it runs, and that you are root or in its group",
+            path.display()
+        )
+    };
+    let mut stream = std::os::unix::net::UnixStream::connect(path).with_context(fix)?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    let text =
+        serde_json::to_string(&Envelope { request, sudo_user: std::env::var("SUDO_USER").ok() })? + "\n";
+    let mut line = String::new();
+    let talk =
+        stream.write_all(text.as_bytes()).and_then(|()| std::io::BufReader::new(stream).read_line(&mut line));
+    talk.map_err(|error| anyhow!("the agent did not answer: {error}"))?;
+    serde_json::from_str::<Result<T, String>>(&line)
+        .context("the agent did not answer")?
+        .map_err(|error| anyhow!(error))
+}

@@ -1,0 +1,99 @@
+//! An upstream of fixed capacity, and three times that much traffic, all within quota.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::Response;
+use tokio::sync::Semaphore;
+
+use crate::client::{bearer, head};
+use crate::load::{self, Sample, Stream};
+use crate::upstream::full;
+use crate::{Lab, Upstream, tenant};
+
+/// Requests a second: 32 workers at 40 ms.
+pub const CAPACITY: f64 = 800.0;
+const WORKERS: usize = 32;
+/// The timer adds a millisecond.
+const WORK: Duration = Duration::from_millis(39);
+
+/// The streams: payments and a modest tenant throughout, a greedy one and reports during the overload.
+pub const PAYMENTS: usize = 0;
+pub const MODEST: usize = 1;
+pub const GREEDY: usize = 2;
+pub const REPORTS: usize = 3;
+
+pub fn upstream(lab: &Lab) -> Upstream {
+    let workers = Arc::new(Semaphore::new(WORKERS));
+    Upstream::with(lab.address(), move |_| {
+        // The work goes on when its client has left, as a real API's does.
+        let workers = Arc::clone(&workers);
+        let work = tokio::spawn(async move {
+            let _worker = workers.acquire().await;
+            tokio::time::sleep(WORK).await;
+        });
+        async move { Ok(work.await.map(|()| Response::new(full("done"))).unwrap()) }
+    })
+}
+
+pub fn config(upstream: &Upstream) -> String {
+    let tenants: String =
+        ["shop", "modest", "greedy", "analyst"].map(|name| tenant(name, "plan = \"p\"")).concat();
+    format!(
+        r#"upstream = "http://{}"
+workers = 1
+routes = [{{ match = "/pay", priority = "critical" }}, {{ match = "/report", priority = "low" }}]
+[plans.p]
+limits.default = {{ rate = "1200/s", burst = 50000 }}
+{tenants}"#,
+        upstream.address
+    )
+}
+
+pub struct Run(Vec<Sample>);
+
+/// Clients give up after 2 s.
+pub fn run(agents: &[SocketAddr], overload: Range<f64>, end: f64) -> Run {
+    let stream = |path, tenant, per_second, during| {
+        Stream::of(head("GET", path, &[&bearer(tenant)]), agents, per_second, during)
+    };
+    let streams = vec![
+        stream("/pay", "shop", 160.0, 0.0..end),
+        stream("/orders", "modest", 100.0, 0.0..end),
+        stream("/orders", "greedy", 1100.0, overload.clone()),
+        stream("/report", "analyst", 1040.0, overload),
+    ];
+    Run(load::offer(streams, Duration::from_secs(2)))
+}
+
+impl Run {
+    /// The part of a stream that got `status`.
+    pub fn part(&self, stream: usize, status: u16, during: &Range<f64>) -> f64 {
+        self.of(stream, during).filter(|sample| sample.status == status).count() as f64
+            / self.of(stream, during).count() as f64
+    }
+
+    pub fn latency(&self, stream: usize, quantile: f64, during: &Range<f64>) -> f64 {
+        load::quantile(self.of(stream, during).map(|sample| sample.latency), quantile)
+    }
+
+    /// Requests that were served in time, as a part of the capacity.
+    pub fn useful(&self, during: &Range<f64>) -> f64 {
+        let served = self
+            .0
+            .iter()
+            .filter(|sample| sample.status == 200 && during.contains(&(sample.sent + sample.latency)));
+        served.count() as f64 / (during.end - during.start) / CAPACITY
+    }
+
+    /// When a request was last shed.
+    pub fn last_shed(&self) -> f64 {
+        self.0.iter().filter(|sample| sample.status == 503).map(|sample| sample.sent).fold(0.0, f64::max)
+    }
+
+    fn of(&self, stream: usize, during: &Range<f64>) -> impl Iterator<Item = &Sample> {
+        self.0.iter().filter(move |sample| sample.stream == stream && during.contains(&sample.sent))
+    }
+}

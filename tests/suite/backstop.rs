@@ -1,0 +1,223 @@
+//! Shedding. The controller's own tests have the exact figures, in virtual time.
+
+use std::process::Command;
+use std::time::Duration;
+
+use limiter_tests::client::{bearer, head};
+use limiter_tests::load::{self, Sample, Stream};
+use limiter_tests::overload::{self, GREEDY, MODEST, PAYMENTS, REPORTS};
+use limiter_tests::process::{Process, output};
+use limiter_tests::redis::{self, Redis};
+use limiter_tests::{Agent, Lab, policy, tenant, wait_for};
+use nix::sys::signal::Signal;
+
+use crate::fleet::{agents, wait_until};
+
+const ROUTES: &str = r#"routes = [{ match = "/pay", priority = "critical" }, { match = "/report", priority = "low" }]
+"#;
+const NO_SENSORS: &str = "[backstop]\nsignals = []\n";
+
+fn factor(agent: &Agent, priority: &str) -> f64 {
+    agent.status()["backstop"]["factors"][priority].as_f64().unwrap()
+}
+
+fn brake(agent: &Agent, arguments: &str) -> Command {
+    agent.command(&["brake"].into_iter().chain(arguments.split(' ')).collect::<Vec<_>>())
+}
+
+/// Offers each path, tenant and rate for `seconds`.
+fn offer(agents: &[Agent], streams: &[(&str, &str, f64)], seconds: f64) -> Vec<Sample> {
+    let targets: Vec<_> = agents.iter().map(|agent| agent.address).collect();
+    let stream = |&(path, tenant, rate): &(&str, &str, f64)| {
+        Stream::of(head("GET", path, &[&bearer(tenant)]), &targets, rate, 0.0..seconds)
+    };
+    load::offer(streams.iter().map(stream).collect(), Duration::from_secs(10))
+}
+
+fn part(samples: &[Sample], stream: usize, status: u16, from: f64) -> f64 {
+    let statuses: Vec<_> = samples
+        .iter()
+        .filter(|sample| sample.stream == stream && sample.sent >= from)
+        .map(|sample| sample.status)
+        .collect();
+    statuses.iter().filter(|&&own| own == status).count() as f64 / statuses.len() as f64
+}
+
+#[test]
+fn an_overload_sheds_reports_and_the_greedy_and_then_recovers() {
+    let lab = Lab::alone();
+    let (redis, upstream) = (Redis::start(&lab), overload::upstream(&lab));
+    let agents: [_; 3] = agents(&lab, &(overload::config(&upstream) + &redis::section(redis.address)));
+    let run = overload::run(&agents.each_ref().map(|agent| agent.address), 1.5..7.5, 8.0);
+    let served = [PAYMENTS, MODEST, GREEDY, REPORTS].map(|stream| run.part(stream, 200, &(4.0..7.5)));
+    assert!(
+        served[PAYMENTS] == 1.0
+            && served[MODEST] > 0.9
+            && (0.15..0.6).contains(&served[GREEDY])
+            && served[REPORTS] < 0.1,
+        "{served:?}"
+    );
+    assert_eq!(run.part(GREEDY, 429, &(0.0..8.0)), 0.0);
+    assert!(agents[0].metric("limiter_decisions_total", &["shed", "kernel"]) > 500.0);
+    wait_for("the release", || {
+        agents.iter().all(|agent| factor(agent, "low") == 1.0 && agent.process.log().contains("released"))
+    });
+    assert!(agents[0].process.log().contains("signal=\"upstream\""));
+}
+
+#[test]
+fn slow_endpoints_streams_and_one_tenants_failures_are_not_pressure() {
+    let lab = Lab::alone();
+    let agents = [lab.agent(&(ROUTES.to_owned() + &policy(r#"rate = "5000/s""#, &["a", "b"])))];
+    let _streams: Vec<_> = (0..50)
+        .map(|_| agents[0].client())
+        .map(|mut client| {
+            (
+                client.send(head("GET", "/?events=99&pause=100", &[&bearer("a")])).response_head().unwrap(),
+                client,
+            )
+        })
+        .collect();
+    let _uploads: Vec<_> = (0..50)
+        .map(|_| agents[0].client())
+        .map(|mut client| {
+            (client.send(head("POST", "/", &[&bearer("a"), "Content-Length: 9"])).0.buffer().len(), client)
+        })
+        .collect();
+    offer(&agents, &[("/report", "a", 300.0)], 1.0);
+    offer(
+        &agents,
+        &[
+            ("/report?sleep=400", "a", 200.0),
+            ("/slow?sleep=700", "a", 100.0),
+            ("/report?status=503", "b", 300.0),
+        ],
+        2.0,
+    );
+    assert_eq!(agents[0].metric("limiter_decisions_total", &["shed"]), 0.0);
+}
+
+#[test]
+fn a_shed_request_says_so_and_spends_no_quota() {
+    let lab = Lab::new();
+    let capped = tenant("capped", "plan = \"cheap\"")
+        + "[plans.cheap]\nmax_priority = \"normal\"\nlimits.default.rate = \"100/day\"\n";
+    let agent =
+        lab.agent(&(ROUTES.to_owned() + &policy(r#"rate = "100/day""#, &["a"]) + &capped + NO_SENSORS));
+    assert_eq!(
+        output(&mut brake(&agent, "set --keep 10% --for 1h --reason drill")),
+        "reached 1 of 1 hosts\n"
+    );
+    wait_for("the brake", || factor(&agent, "low") < 1.0);
+    let mut client = agent.client();
+    assert_eq!(
+        [
+            client.passes(20, "/report", "a"),
+            client.passes(20, "/pay", "a"),
+            client.passes(20, "/pay", "capped")
+        ],
+        [1, 20, 1]
+    );
+
+    let shed =
+        client.request("GET", "/report", &[&bearer("a"), "Priority: u=0", "X-Limiter-Priority: critical"]);
+    let wait = shed.number("retry-after");
+    assert!(
+        shed.status == 503 && (1..=3).contains(&wait) && shed.number("x-ratelimit-limit") == 1,
+        "{shed:?}"
+    );
+    assert_eq!(shed.header("ratelimit").unwrap(), format!("\"default\";a=0;w={wait};c=1"));
+    assert_eq!(
+        shed.json()["type"],
+        "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity"
+    );
+    assert_eq!(agent.metric("limiter_backstop_signal", &["brake"]), 1.0);
+    assert!(agent.process.log().contains("reason=\"drill\""));
+
+    output(&mut brake(&agent, "release"));
+    wait_for("the release", || factor(&agent, "low") == 1.0);
+    assert_eq!(client.get("/report", "a").remaining(), 78);
+}
+
+#[test]
+fn the_brake_reaches_the_fleet_or_fails_and_always_expires() {
+    let lab = Lab::alone();
+    let mut redis = Redis::with(&lab, lab.address(), "save \"\"", &[]);
+    let config = ROUTES.to_owned()
+        + &policy(r#"rate = "100/s""#, &["a", "b", "abuser"])
+        + NO_SENSORS
+        + &redis::section(redis.address);
+    let agents: [_; 3] = agents(&lab, &config);
+    assert_eq!(
+        output(&mut brake(&agents[0], "set --keep 50% --for 1h --reason drill")),
+        "reached 3 of 3 hosts\n"
+    );
+    let samples =
+        offer(&agents, &[("/", "a", 80.0), ("/pay", "b", 80.0), ("/report", "abuser", 1000.0)], 4.0);
+    let parts = [part(&samples, 0, 200, 1.0), part(&samples, 1, 200, 0.0), part(&samples, 2, 429, 1.0)];
+    assert!((0.35..0.65).contains(&parts[0]) && parts[1] == 1.0 && parts[2] > 0.7, "{parts:?}");
+
+    agents[2].process.signal(Signal::SIGSTOP);
+    let partial = brake(&agents[1], "release").output().unwrap();
+    assert_eq!(
+        (partial.status.code(), &*String::from_utf8_lossy(&partial.stdout)),
+        (Some(1), "reached 2 of 3 hosts\n")
+    );
+    agents[2].process.signal(Signal::SIGCONT);
+    wait_for("the release", || agents.iter().all(|agent| factor(agent, "high") == 1.0));
+
+    redis.process.end(Signal::SIGKILL);
+    wait_until("degraded", &agents);
+    assert_eq!(
+        brake(&agents[0], "set --keep 5% --priority critical --for 6s --reason drill")
+            .output()
+            .unwrap()
+            .status
+            .code(),
+        Some(1)
+    );
+    redis.revive();
+    wait_for("the order to spread", || factor(&agents[2], "critical") < 1.0);
+    wait_for("it to expire", || agents.iter().all(|agent| factor(agent, "low") == 1.0));
+}
+
+#[test]
+fn capacity_holds_for_the_whole_fleet() {
+    let lab = Lab::alone();
+    let redis = Redis::start(&lab);
+    let config = ROUTES.to_owned()
+        + &policy(r#"rate = "5000/s""#, &["a", "b"])
+        + NO_SENSORS
+        + "capacity = \"400/s\"\n"
+        + &redis::section(redis.address);
+    let samples = offer(&agents::<2>(&lab, &config), &[("/pay", "a", 200.0), ("/report", "b", 800.0)], 4.0);
+    let parts = [part(&samples, 0, 200, 0.0), part(&samples, 1, 200, 1.5)];
+    assert!(parts[0] == 1.0 && (0.18..0.32).contains(&parts[1]), "{parts:?}");
+}
+
+#[test]
+fn a_cpu_hog_lowers_the_factors_until_it_ends_and_shadow_mode_sheds_nothing() {
+    let lab = Lab::alone();
+    let config = ROUTES.to_owned() + &policy(r#"rate = "100/day""#, &["a"]);
+    let [enforcing, watching] =
+        ["enforce", "shadow"].map(|mode| lab.agent(&format!("{config}[backstop]\nmode = \"{mode}\"")));
+    let hog = |_| {
+        Process::spawn(
+            Command::new("sh").args(["-c", "ulimit -t 60; while :; do :; done"]),
+            &lab.path("hog.log"),
+        )
+    };
+    let hogs: Vec<_> = (0..4 * std::thread::available_parallelism().unwrap().get()).map(hog).collect();
+    wait_for("the cut", || factor(&enforcing, "low") < 1.0 && factor(&watching, "low") < 1.0);
+    assert_eq!(enforcing.status()["backstop"]["signals"], serde_json::json!({ "low": "host_cpu" }));
+    assert_eq!(
+        [
+            enforcing.client().passes(9, "/report", "a"),
+            enforcing.client().passes(9, "/", "a"),
+            watching.client().passes(9, "/report", "a")
+        ],
+        [1, 9, 9]
+    );
+    drop(hogs);
+    wait_for("the recovery", || factor(&enforcing, "low") == 1.0);
+}
