@@ -126,7 +126,18 @@ impl Admission {
                 )),
                 None => account.caller.clone(),
             };
-            account.follow(policy, caller.limit(policy, class.id).0, class, clock::now());
+            let now = clock::now();
+            if !account.follow(policy, caller.limit(policy, class.id).0, class, now)
+                && account.bucket.backlog(now) > Ticks::ZERO
+            {
+                // Redis has to hear of the new rate now, or it would refill the bucket at the old one.
+                self.count(
+                    &account,
+                    Charge { cost: 0, priority: Default::default() },
+                    Outcome::Admitted,
+                    now,
+                );
+            }
         }
     }
 

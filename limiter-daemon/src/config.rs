@@ -102,8 +102,15 @@ impl Config {
             .interfaces
             .iter()
             .filter(|name| nix::net::if_::if_nametoindex(name.as_str()).is_err());
+        let password = self
+            .host
+            .redis
+            .as_ref()
+            .and_then(|redis| redis.password().err())
+            .map(|error| format!("{error:#}"));
         folders
             .chain(interfaces.map(|name| format!("kernel.interfaces names {name:?}, which this host lacks")))
+            .chain(password)
             .collect()
     }
 

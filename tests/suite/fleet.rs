@@ -124,3 +124,16 @@ fn a_host_with_another_clock_makes_no_tokens() {
     assert!((35.0..=12.0 + 10.0 * started.elapsed().as_secs_f64()).contains(&passed), "{passed}");
     assert_eq!(agents[1].decided("kernel"), 0.0, "its clock is not the kernel's");
 }
+
+#[test]
+fn a_slower_rate_reaches_redis_at_the_reload() {
+    let lab = Lab::new();
+    let redis = Redis::start(&lab);
+    let config = |limit| policy(limit, &["a"]) + &redis::section(redis.address);
+    let agents: [_; 2] = agents(&lab, &config(r#"rate = "30/min""#));
+    assert_eq!(agents[0].client().passes(30, "/", "a"), 30);
+    agents.iter().for_each(|agent| agent.reload(&config(r#"rate = "30/day""#)));
+    wait_for("the key to outlive the old refill", || {
+        redis.cli("ttl limiter:v1:{0}:bucket:default:tenant:a").parse::<i64>().unwrap() > 3600
+    });
+}

@@ -73,6 +73,31 @@ impl Redis {
                 "keep `password_file` or `password_env`",
             ));
         }
+        let first = &section
+            .url
+            .iter()
+            .chain(&section.cluster)
+            .chain(&section.sentinels)
+            .next()
+            .expect("there is a deployment")
+            .info;
+        if section.ca_file.is_some() && !matches!(first.addr(), redis::ConnectionAddr::TcpTls { .. }) {
+            return Err(source.at(
+                &spanned,
+                "[redis] has a `ca_file`, but its URL is not for TLS",
+                "start the URL with rediss://",
+            ));
+        }
+        let has_password = section.password_file.is_some()
+            || section.password_env.is_some()
+            || first.redis_settings().password().is_some();
+        if section.username.is_some() && !has_password {
+            return Err(source.at(
+                &spanned,
+                "[redis] has a `username` without a password",
+                "add `password_file` or `password_env`",
+            ));
+        }
         if let Some(prefix) = section.prefix.as_ref().filter(|prefix| prefix.get_ref().contains(['{', '}'])) {
             return Err(source.at(
                 prefix,

@@ -223,8 +223,8 @@ impl<W: Waiter> Machine<W> {
     /// `levels` has `None` for a report that Redis has not applied, and now never will.
     pub fn replied(&mut self, lane: usize, levels: &[Option<Level>], now: Ticks) {
         let Some(Flight { batch, extras, sent_at, .. }) = self.lanes[lane].take() else { return };
-        // In a cluster, one node may answer while another is gone.
-        if !self.has_lost_batch() {
+        // An inquiry proves little, and in a cluster one node may answer while another is gone.
+        if !batch.inquiry && !self.has_lost_batch() {
             self.health.replied(now - sent_at <= self.rules.max_wait, now);
         }
         for ((report, (sent, waiters)), level) in batch.reports.iter().zip(extras).zip(levels) {

@@ -10,9 +10,10 @@ use anyhow::Result;
 use limiter_core::units::Ticks;
 use serde::{Deserialize, Serialize};
 
-use super::Fleet;
 use super::store::{Script, Store};
+use super::{Fleet, Link};
 use crate::clock;
+use crate::logging::warn_throttled;
 use crate::orders::{Order, Orders};
 
 const EVERY: Duration = Duration::from_millis(250);
@@ -45,17 +46,31 @@ pub struct Card {
 pub async fn attend(fleet: Arc<Fleet>, store: Rc<Store>, orders: Arc<Orders>) {
     let (mut counts, mut asked_sentinel, mut book) = (VecDeque::new(), clock::now(), orders.watch());
     // The version of the fleet's orders that this host has merged with its own.
-    let mut merged = None;
+    let (mut merged, mut failures) = (None, 0u64);
     loop {
         if book.borrow_and_update().has_changed() {
             merged = None;
         }
-        if let Ok((hosts, version)) = call(&fleet, &store, &orders).await {
+        let round = async {
+            let (hosts, version) = call(&fleet, &store, &orders).await?;
             counts.truncate(COUNTS_KEPT - 1);
             counts.push_front(hosts);
             fleet.hosts.store(counts.iter().copied().fold(1, u32::max), Relaxed);
             if merged != Some(version) {
-                merged = exchange(&store, &orders).await.ok();
+                merged = Some(exchange(&store, &orders).await?);
+            }
+            anyhow::Ok(())
+        };
+        match round.await {
+            Ok(()) => failures = 0,
+            Err(error) => {
+                fleet.counts.errors.fetch_add(1, Relaxed);
+                failures = if fleet.status().state == Link::Connected { failures + 1 } else { 0 };
+                if failures > 8 {
+                    warn_throttled!(
+                        "the roll call fails, so this host cannot count the fleet or get orders: {error}"
+                    );
+                }
             }
         }
         if clock::now() - asked_sentinel >= Ticks::SECOND {

@@ -1,7 +1,8 @@
 -- Applies one batch of reports, once. wire.rs describes the fields.
 -- KEYS: the lane's receipt, then a bucket for each report. ARGV: the batch's number, the reports.
 local number, reports = tonumber(ARGV[1]), ARGV[2]
-local receipt = redis.call('GET', KEYS[1])
+local stored = redis.call('MGET', unpack(KEYS))
+local receipt = stored[1]
 if receipt then
   local last = struct.unpack('<d', receipt)
   if last == number then return receipt elseif last > number then return '' end
@@ -10,7 +11,6 @@ end
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
 local call, pack, read, min, max = redis.call, struct.pack, struct.unpack, math.min, math.max
-local stored = #KEYS > 1 and call('MGET', unpack(KEYS, 2))
 local reply, offset = { pack('<d', number) }, 1
 
 for index = 2, #KEYS do
@@ -18,10 +18,12 @@ for index = 2, #KEYS do
   rate, burst, spent, age, most_used, most_spare, asked, memory, waiting, offset = read('<ddddddddI4', reports, offset)
 
   -- `spare` is refill that a full bucket had no room for. `full_at` is when it last had none.
-  local used, at, spare, full_at, demand = 0, now, most_spare, now, 0
-  if stored[index - 1] then used, at, spare, full_at, demand = read('<ddddd', stored[index - 1]) end
+  local used, at, spare, full_at, demand, last_rate = 0, now, most_spare, now, 0, rate
+  local state = stored[index]
+  if state and #state == 48 then used, at, spare, full_at, demand, last_rate = read('<dddddd', state) end
+  -- A new rate counts from the report that brings it.
   local elapsed = max(now - at, 0)
-  used = used - elapsed * rate
+  used = used - elapsed * last_rate
   if used <= 0 then used, spare, full_at = 0, min(spare - used, most_spare), now end
   demand = demand * math.exp(-elapsed / memory) + asked
 
@@ -38,7 +40,7 @@ for index = 2, #KEYS do
   end
 
   local life = string.format('%d', min(used / rate + 2 * memory, 1e8) * 1000)
-  call('SET', KEYS[index], pack('<ddddd', used, now, spare, full_at, demand), 'PX', life)
+  call('SET', KEYS[index], pack('<dddddd', used, now, spare, full_at, demand, rate), 'PX', life)
   reply[index] = pack('<ddI4', used, demand, granted)
 end
 

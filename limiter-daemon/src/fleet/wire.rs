@@ -25,7 +25,7 @@ pub struct Batch {
 #[derive(Clone)]
 pub struct Report {
     pub account: Arc<Account>,
-    /// This host's figures. Redis stores none, so hosts may differ during a rolling change.
+    /// This host's figures. Hosts may differ during a rolling change.
     pub per_second: f64,
     pub burst: f64,
     /// Admitted since the last report. Negative after a refund.

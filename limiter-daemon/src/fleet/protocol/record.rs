@@ -203,7 +203,8 @@ impl<W> Record<W> {
     /// Forgets what was spent while Redis was away and has refilled since. Says whether any is left.
     pub fn write_off(&self, now: Ticks) -> bool {
         let bucket = self.account.bucket;
-        bucket.settle((bucket.spent() - bucket.used(now) as i64).max(0));
+        // A unit that has barely begun to refill still counts.
+        bucket.settle((bucket.spent() - (bucket.used(now) + 0.1) as i64).max(0));
         bucket.spent() != 0
     }
 

@@ -18,6 +18,7 @@ struct Stored {
     spare: f64,
     full_at: f64,
     demand: f64,
+    rate: f64,
     expires: f64,
 }
 
@@ -42,14 +43,21 @@ impl Model {
 
     fn apply(&mut self, report: &Report, now: f64) -> Level {
         let (rate, memory) = (report.per_second, report.memory.as_secs_f64());
-        let fresh =
-            Stored { used: 0.0, at: now, spare: report.most_spare, full_at: now, demand: 0.0, expires: now };
+        let fresh = Stored {
+            used: 0.0,
+            at: now,
+            spare: report.most_spare,
+            full_at: now,
+            demand: 0.0,
+            rate,
+            expires: now,
+        };
         let bucket = self.buckets.entry(Keys::new("", false).bucket(&report.account)).or_insert(fresh);
         if bucket.expires < now {
             *bucket = fresh;
         }
         let elapsed = (now - bucket.at).max(0.0);
-        bucket.used -= elapsed * rate;
+        bucket.used -= elapsed * std::mem::replace(&mut bucket.rate, rate);
         if bucket.used <= 0.0 {
             (bucket.used, bucket.spare, bucket.full_at) =
                 (0.0, (bucket.spare - bucket.used).min(report.most_spare), now);
