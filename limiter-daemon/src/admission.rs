@@ -9,7 +9,7 @@ use limiter_core::units::{Charge, Ticks};
 
 use crate::clock;
 use crate::fleet::Fleet;
-use crate::ledger::{Account, Ledger, Rows};
+use crate::ledger::{Account, Ledger, Rows, Seat};
 use crate::policy::{Caller, ClassId, Policy};
 use crate::tables::Tables;
 
@@ -50,6 +50,26 @@ pub struct Decision {
     /// `None` if the table had no room, and the request went uncounted.
     pub account: Option<Arc<Account>>,
     pub at: Ticks,
+    /// Held for as long as an admitted request is in flight.
+    pub seat: Option<Seat>,
+    /// The caller's `max_in_flight`, if that is why it is refused.
+    pub full_house: Option<u32>,
+}
+
+impl Decision {
+    pub fn refuses(&self) -> bool {
+        self.outcome != Outcome::Admitted
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Ask<'a> {
+    pub policy: &'a Policy,
+    pub caller: &'a Caller<'a>,
+    pub class: ClassId,
+    /// The route's.
+    pub charge: Charge,
+    pub default_max_in_flight: u32,
 }
 
 impl Admission {
@@ -58,27 +78,36 @@ impl Admission {
     }
 
     /// Charges a request exactly once. A ticket that is not used is refunded.
-    pub async fn decide(
-        &self,
-        policy: &Policy,
-        caller: &Caller<'_>,
-        class: ClassId,
-        charge: Charge,
-        ticket: Option<Ticket>,
-    ) -> Decision {
-        let now = clock::now();
-        let charge =
-            Charge { priority: charge.priority.min(caller.plan(policy, class).max_priority), ..charge };
+    pub async fn decide(&self, ask: Ask<'_>, ticket: Option<Ticket>) -> Decision {
+        let (Ask { policy, caller, class, charge, .. }, now) = (ask, clock::now());
+        let plan = caller.plan(policy, class);
+        let charge = Charge { priority: charge.priority.min(plan.max_priority), ..charge };
         let (limit, _) = caller.limit(policy, class);
-        let decision =
-            |outcome, by, budget, account| Decision { outcome, by, class, charge, budget, account, at: now };
+        let decision = |outcome, by, budget, account, seat: Option<Seat>| {
+            let seat = seat.filter(|_| outcome == Outcome::Admitted);
+            Decision { outcome, by, class, charge, budget, account, at: now, seat, full_house: None }
+        };
         let Some(account) = self.ledger.account(caller, policy.class(class), limit, now) else {
             self.refund(ticket);
-            return decision(Outcome::Admitted, Decider::Proxy, Budget::full(limit), None);
+            return decision(Outcome::Admitted, Decider::Proxy, Budget::full(limit), None, None);
         };
         let was_current = account.follow(policy, limit, policy.class(class), now);
         let conditions = self.tables.settings.conditions(charge.priority, now);
         let budget = |verdict| Budget::new(account.bucket, limit, charge, verdict, conditions);
+        let most = caller
+            .tenant()
+            .and_then(|tenant| tenant.max_in_flight)
+            .or(plan.max_in_flight)
+            .map_or(ask.default_max_in_flight, u32::from);
+        let seat = Seat::take(&account, most);
+        if seat.is_none() {
+            self.refund(ticket);
+            let budget = budget(Verdict { outcome: Outcome::Quota, backlog: account.bucket.backlog(now) });
+            return Decision {
+                full_house: Some(most),
+                ..decision(Outcome::Quota, Decider::Proxy, budget, Some(account), None)
+            };
+        }
 
         if let Some(ticket) =
             ticket.filter(|ticket| was_current && ticket.bucket == account.id && ticket.charge == charge)
@@ -91,7 +120,7 @@ impl Admission {
             };
             if now - ticket.issued_at < lasts {
                 self.count(&account, charge, outcome, ticket.issued_at);
-                return decision(outcome, Decider::Kernel, budget, Some(account));
+                return decision(outcome, Decider::Kernel, budget, Some(account), seat);
             }
         }
         self.refund(ticket);
@@ -99,7 +128,7 @@ impl Admission {
             Some(verdict) => verdict,
             None => Box::pin(self.ask_fleet(&account, charge, conditions)).await,
         };
-        decision(verdict.outcome, Decider::Proxy, budget(verdict), Some(account))
+        decision(verdict.outcome, Decider::Proxy, budget(verdict), Some(account), seat)
     }
 
     /// Gives back what the kernel charged for a ticket that no request used.

@@ -25,7 +25,7 @@ use crate::fleet::Fleet;
 use crate::kernel::Kernel;
 use crate::ledger::Rows;
 use crate::orders::Orders;
-use crate::proxy::{self, Shared, Tally, Workers};
+use crate::proxy::{self, Role, Shared, Tally, Workers};
 use crate::tables::Tables;
 use crate::{admin, clock};
 
@@ -34,6 +34,7 @@ const BEAT: Duration = Duration::from_millis(50);
 
 /// The running agent. It lives on a [`crate::threads::runtime`].
 pub struct Agent {
+    /// The proxy's listener, or else forward-auth's.
     pub listen: SocketAddr,
     pub admin: Option<SocketAddr>,
     shared: Arc<Shared>,
@@ -55,8 +56,15 @@ impl Agent {
         let host = config.host.clone();
         config.warnings().iter().for_each(|warning| warn!("{warning}"));
         let default_max_connections = raise_descriptor_limit()?;
-        let listener = proxy::listen(host.listen)?;
-        let listen = listener.local_addr()?;
+        let addresses = [
+            (host.listen, Role::Proxy),
+            (host.forward_auth.as_ref().map(|section| section.listen.0), Role::ForwardAuth),
+        ];
+        let listeners = addresses
+            .into_iter()
+            .filter_map(|(address, role)| Some(proxy::listen(address?).map(|listener| (listener, role))));
+        let listeners = listeners.collect::<Result<Vec<_>>>()?;
+        let listen = listeners[0].0.local_addr()?;
         let admin = host.admin.listen.map(|address| proxy::listen(address.0)).transpose()?;
 
         let control = match control::bind(&host.admin.socket(&config.path)) {
@@ -68,7 +76,7 @@ impl Agent {
         };
 
         let rows = Rows::new(&config);
-        let mut kernel = Kernel::start(&host.kernel, listen, rows)?;
+        let mut kernel = Kernel::start(&host.kernel, host.listen.and(Some(listen)), rows)?;
         let tables = match &mut kernel {
             Ok(kernel) => {
                 kernel.bridge.publish(&config);
@@ -77,7 +85,7 @@ impl Agent {
             }
             Err(_) => Tables::in_memory(rows.total())?,
         };
-        log_kernel(&kernel, host.kernel.mode);
+        log_kernel(&kernel, host.kernel.mode == KernelMode::Off || host.listen.is_none());
         let name = format!("{} ({listen})", nix::unistd::gethostname()?.display());
         let orders = Arc::new(Orders::default());
         let fleet = match &host.redis {
@@ -99,16 +107,18 @@ impl Agent {
         let shared = Arc::new(Shared {
             config,
             backstop: Backstop::start(workers, wiring)?,
+            identities: Default::default(),
             admission: Admission::new(tables, rows, fleet),
             bridge: kernel.as_ref().ok().map(|kernel| kernel.bridge),
             tallies: (0..workers).map(|_| Tally::default()).collect(),
             default_max_connections,
         });
+        shared.identities.adopt(&shared.config.load());
         beat(&shared);
         let agent = Rc::new(Self {
             listen,
             admin: admin.as_ref().map(std::net::TcpListener::local_addr).transpose()?,
-            workers: RefCell::new(Some(Workers::start(&shared, listener)?)),
+            workers: RefCell::new(Some(Workers::start(&shared, listeners)?)),
             kernel: RefCell::new(kernel),
             reloads: RefCell::default(),
             started: Instant::now(),
@@ -150,6 +160,7 @@ impl Agent {
             }
             let old = shared.config.swap(Arc::clone(&config));
             shared.bridge.inspect(|bridge| bridge.publish(&config));
+            shared.identities.adopt(&config);
             shared.admission.adopt(&config.policy);
             info!(
                 tenants = config.policy.tenants.len(),
@@ -228,7 +239,7 @@ fn raise_descriptor_limit() -> Result<u32> {
     Ok((most.saturating_sub(KEPT_BACK) * 3 / 4).clamp(8, 200_000) as u32)
 }
 
-fn log_kernel(kernel: &Result<Kernel, String>, mode: KernelMode) {
+fn log_kernel(kernel: &Result<Kernel, String>, is_meant: bool) {
     match kernel {
         Ok(kernel) => {
             for attachment in kernel.attachments() {
@@ -240,7 +251,7 @@ fn log_kernel(kernel: &Result<Kernel, String>, mode: KernelMode) {
                 );
             }
         }
-        Err(reason) if mode == KernelMode::Off => info!("the proxy decides every request: {reason}"),
+        Err(reason) if is_meant => info!("the proxy decides every request: {reason}"),
         Err(reason) => warn!("the kernel program is off, and the proxy decides every request: {reason}"),
     }
 }

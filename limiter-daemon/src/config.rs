@@ -1,21 +1,26 @@
 //! Reading the configuration: TOML files in, a valid [`Config`] or one precise [`Problem`] out.
 
 mod file;
+mod identity;
 mod policy;
 mod problem;
 mod redis;
 mod sections;
 mod source;
 mod template;
+mod tls;
+mod upstream;
 pub mod values;
 
 use std::path::Path;
 
+pub use self::identity::{BasicHalf, Identity, Jwks, Jwt, Lookup, Networks, signing_keys};
 pub use self::problem::{Problem, choose};
 pub use self::redis::{Redis, Topology, Url};
 pub use self::sections::*;
 use self::source::Source;
 pub use self::template::{Field, Template};
+pub use self::upstream::{Endpoint, Protocol, Upstream};
 use crate::policy::Policy;
 
 pub const DEFAULT_PATH: &str = "/etc/limiter/limiter.toml";
@@ -23,7 +28,11 @@ pub const DEFAULT_PATH: &str = "/etc/limiter/limiter.toml";
 pub struct Config {
     pub path: std::path::PathBuf,
     pub host: Host,
-    pub upstream: Endpoint,
+    /// `None`, like [`Host::listen`], for an agent that only answers a gateway.
+    pub upstream: Option<Upstream>,
+    pub tls: Option<std::sync::Arc<rustls::ServerConfig>>,
+    /// For the upstream and the identity services.
+    pub trust: rustls::ClientConfig,
     pub proxy: Proxy,
     pub backstop: Backstop,
     pub identity: Identity,
@@ -38,7 +47,8 @@ pub struct Config {
 /// What takes a restart to change.
 #[derive(Clone, PartialEq)]
 pub struct Host {
-    pub listen: std::net::SocketAddr,
+    pub listen: Option<std::net::SocketAddr>,
+    pub forward_auth: Option<ForwardAuth>,
     pub workers: Option<std::num::NonZero<u16>>,
     pub admin: Admin,
     pub kernel: Kernel,
@@ -49,9 +59,10 @@ pub struct Host {
 impl Host {
     /// The names of the settings that differ.
     pub fn differences(&self, other: &Self) -> Vec<&'static str> {
-        let Self { listen, workers, admin, kernel, buckets, redis } = self;
+        let Self { listen, forward_auth, workers, admin, kernel, buckets, redis } = self;
         let same = [
             ("listen", *listen == other.listen),
+            ("[forward_auth]", *forward_auth == other.forward_auth),
             ("workers", *workers == other.workers),
             ("[admin]", *admin == other.admin),
             ("[kernel]", *kernel == other.kernel),
@@ -116,22 +127,35 @@ impl Config {
 
     fn compile(source: Source) -> Result<Self, Problem> {
         let path = source.path.clone();
-        let main: file::Main = source.parse()?;
+        let mut main: file::Main = source.parse()?;
         let missing = |key, example| {
             source.problem(
                 format!("`{key}` is missing"),
                 format!("add a line such as {key} = {example:?} before the first [section]"),
             )
         };
-        let listen = main.listen.ok_or_else(|| missing("listen", "0.0.0.0:8080"))?.0;
-        let upstream = main.upstream.ok_or_else(|| missing("upstream", "http://127.0.0.1:9000"))?;
-        if upstream.get_ref().0.is(listen) {
-            return Err(source.at(
-                &upstream,
-                "the upstream is the limiter's own listener",
-                "point it at your API",
-            ));
+        let listen = main.listen.map(|listen| listen.0);
+        match (listen, &main.upstream) {
+            (None, None) if main.forward_auth.is_some() => {}
+            (None, _) => return Err(missing("listen", "0.0.0.0:8080")),
+            (_, None) => return Err(missing("upstream", "http://127.0.0.1:9000")),
+            (Some(listen), Some(upstream)) if upstream.get_ref().is(listen) => {
+                return Err(source.at(
+                    upstream,
+                    "the upstream is the limiter's own listener",
+                    "point it at your API",
+                ));
+            }
+            (Some(_), Some(_)) => {}
         }
+        let endpoint = main.upstream.map(|upstream| upstream.into_inner().0);
+        let trust = tls::client(
+            main.ca_file.as_ref(),
+            main.identity.needs_tls() || endpoint.as_ref().is_some_and(Endpoint::is_secure),
+            &source,
+        )?;
+        let tls = main.tls.map(|section| tls::server(&section, &source)).transpose()?;
+        main.identity.resolve(&source)?;
         let redis = main.redis.map(|section| Redis::new(section, &source)).transpose()?;
         let own = file::Part { routes: main.routes, plans: main.plans, tenants: main.tenants };
         let (mut parts, mut absent_folders) = (vec![], vec![]);
@@ -143,13 +167,16 @@ impl Config {
             policy: policy::compile(parts, main.identity.default_plan.as_ref())?,
             host: Host {
                 listen,
+                forward_auth: main.forward_auth,
                 workers: main.workers,
                 admin: main.admin,
                 kernel: main.kernel,
                 buckets: main.buckets,
                 redis,
             },
-            upstream: upstream.into_inner().0,
+            upstream: endpoint.map(|endpoint| Upstream::new(endpoint, main.upstream_protocol, &trust)),
+            tls,
+            trust,
             proxy: main.proxy,
             backstop: main.backstop,
             path,

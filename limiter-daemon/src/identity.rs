@@ -1,32 +1,173 @@
 //! Who sent a request.
 
 mod address;
+mod fetch;
+mod guard;
+mod jwt;
+mod lookup;
 
 use std::borrow::Cow;
+use std::net::IpAddr;
 use std::sync::Arc;
 
+use arc_swap::ArcSwapOption;
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use http::HeaderMap;
+use limiter_core::units::Ticks;
+use parking_lot::Mutex;
 
 pub use self::address::client_address;
+use self::jwt::Verifier;
+use self::lookup::Directory;
 use crate::config::{BasicHalf, Config};
-use crate::policy::{KeyDigest, Tenant};
+use crate::policy::{KeyDigest, Policy, Tenant};
+
+/// How many of a request's credentials may be verified or looked up, and how long each may be.
+const MOST_TRIED: usize = 3;
+const LONGEST_KEY: usize = 16 << 10;
+/// How many verified JWTs are remembered, and how many keys that were looked up.
+const REMEMBERED: usize = 200_000;
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-/// The tenant of the first credential that verifies.
-pub fn identify<'a>(config: &'a Config, headers: &HeaderMap) -> Option<&'a Arc<Tenant>> {
-    keys(config, headers).find_map(|key| config.policy.keys.get(&KeyDigest::of(&key)))
+/// The ways to identify a tenant that keep state. They outlive a reload that leaves their source alone.
+#[derive(Default)]
+pub struct Identities {
+    verifier: ArcSwapOption<Verifier>,
+    directory: ArcSwapOption<Directory>,
 }
 
-/// The keys that a request offers, in the configured order of headers.
-fn keys<'a>(config: &'a Config, headers: &'a HeaderMap) -> impl Iterator<Item = Cow<'a, [u8]>> {
-    let values = config.identity.headers.0.iter().flat_map(|name| headers.get_all(name));
-    values.filter_map(|value| key(value.as_bytes(), config.identity.basic)).filter(|key| !key.is_empty())
+pub struct Identified<'a> {
+    pub tenant: Cow<'a, Arc<Tenant>>,
+    pub by: Proof,
+    /// How long the kernel program may rely on it.
+    pub until: Ticks,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Proof {
+    Key,
+    Jwt,
+    Lookup,
+    Header,
+}
+
+impl Proof {
+    pub const fn name(self) -> &'static str {
+        ["key", "jwt", "lookup", "header"][self as usize]
+    }
+}
+
+impl Identities {
+    /// Follows a new configuration. It must be called on a runtime, which then keeps the JWKS fresh.
+    pub fn adopt(&self, config: &Config) {
+        let (verifier, directory) = (self.verifier.load_full(), self.directory.load_full());
+        self.verifier
+            .store(config.identity.jwt.as_ref().map(|jwt| Verifier::succeed(verifier, jwt, &config.trust)));
+        self.directory.store(
+            config
+                .identity
+                .lookup
+                .as_ref()
+                .map(|lookup| Directory::succeed(directory, lookup, &config.trust)),
+        );
+    }
+
+    /// The tenant of the first credential that verifies. `client` is the address behind `peer`.
+    pub async fn identify<'a>(
+        &self,
+        config: &'a Config,
+        headers: &HeaderMap,
+        peer: IpAddr,
+        client: impl Fn() -> IpAddr,
+    ) -> Option<Identified<'a>> {
+        let (policy, identity) = (&config.policy, &config.identity);
+        if let Some(header) = identity.tenant_header.as_ref().filter(|header| header.from.contains(peer))
+            && let Some(name) = headers.get_all(&header.name.0).iter().next_back()
+            && let Some(name) =
+                str::from_utf8(name.as_bytes()).ok().filter(|name| Tenant::is_valid_name(name))
+        {
+            return Some(Identified {
+                tenant: Cow::Owned(policy.tenant(name, None)),
+                by: Proof::Header,
+                until: Ticks::NEVER,
+            });
+        }
+        let values = identity.headers.0.iter().flat_map(|name| headers.get_all(name));
+        let keys = values
+            .filter_map(|value| key(value.as_bytes(), identity.basic))
+            .filter(|key| (1..=LONGEST_KEY).contains(&key.len()));
+        for (tried, key) in keys.enumerate() {
+            let digest = KeyDigest::of(&key);
+            if let Some(tenant) = policy.keys.get(&digest) {
+                return Some(Identified {
+                    tenant: Cow::Borrowed(tenant),
+                    by: Proof::Key,
+                    until: Ticks::NEVER,
+                });
+            }
+            if tried < MOST_TRIED
+                && identity.is_open()
+                && let Some((claim, by, until)) = Box::pin(self.verify(&key, digest, client())).await
+            {
+                return Some(Identified { tenant: Cow::Owned(claim.tenant(policy)), by, until });
+            }
+        }
+        None
+    }
+
+    async fn verify(
+        &self,
+        key: &[u8],
+        digest: KeyDigest,
+        client: IpAddr,
+    ) -> Option<(Arc<Claim>, Proof, Ticks)> {
+        match self.verifier.load_full().filter(|_| jwt::looks_like_one(key)) {
+            Some(verifier) => {
+                verifier.verify(key, digest, client).await.map(|(claim, until)| (claim, Proof::Jwt, until))
+            }
+            None => self
+                .directory
+                .load_full()?
+                .look_up(key, digest, client)
+                .await
+                .map(|(claim, until)| (claim, Proof::Lookup, until)),
+        }
+    }
+}
+
+/// A tenant and a plan, as an identity provider names them.
+struct Claim {
+    name: Box<str>,
+    plan: Option<Box<str>>,
+    /// What that came to, under the policy that was loaded at this time.
+    resolved: Mutex<Option<(Ticks, Arc<Tenant>)>>,
+}
+
+impl Claim {
+    /// The tenant may be text or a number.
+    fn new(tenant: Option<&serde_json::Value>, plan: Option<&serde_json::Value>) -> Option<Arc<Self>> {
+        let text = |value: &serde_json::Value| {
+            value.as_str().map(Box::<str>::from).or_else(|| Some(value.as_number()?.to_string().into()))
+        };
+        let [name, plan] =
+            [tenant, plan].map(|value| value.and_then(text).filter(|name| Tenant::is_valid_name(name)));
+        Some(Arc::new(Self { name: name?, plan, resolved: Mutex::new(None) }))
+    }
+
+    fn tenant(&self, policy: &Policy) -> Arc<Tenant> {
+        let mut resolved = self.resolved.lock();
+        resolved.take_if(|(loaded_at, _)| *loaded_at != policy.loaded_at);
+        Arc::clone(
+            &resolved
+                .get_or_insert_with(|| (policy.loaded_at, policy.tenant(&self.name, self.plan.as_deref())))
+                .1,
+        )
+    }
 }
 
 /// The key in `Bearer KEY`, in HTTP Basic, or on its own.

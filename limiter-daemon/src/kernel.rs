@@ -43,10 +43,17 @@ pub struct Counts {
 
 impl Kernel {
     /// `Ok(Err(reason))` if the proxy has to work alone, which only `auto` and `off` allow.
-    pub fn start(config: &config::Kernel, listener: SocketAddr, rows: Rows) -> Result<Result<Self, String>> {
+    pub fn start(
+        config: &config::Kernel,
+        listener: Option<SocketAddr>,
+        rows: Rows,
+    ) -> Result<Result<Self, String>> {
         if config.mode == KernelMode::Off {
             return Ok(Err("kernel.mode is \"off\"".into()));
         }
+        let Some(listener) = listener else {
+            return Ok(Err("with forward-auth alone, no client talks to the limiter".into()));
+        };
         let interfaces = interfaces::choose(&config.interfaces, listener.ip())?;
         let started = Self::load(listener, rows).and_then(|mut kernel| {
             kernel.attachments =

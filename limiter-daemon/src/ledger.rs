@@ -8,7 +8,7 @@ mod account;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use dashmap::DashMap;
 use limiter_core::bucket::{Bucket, BucketId};
@@ -16,7 +16,7 @@ use limiter_core::units::{Limit, Ticks};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-pub use self::account::Account;
+pub use self::account::{Account, Seat};
 use crate::config::Config;
 use crate::logging::warn_throttled;
 use crate::policy::{Caller, Class};
@@ -35,7 +35,8 @@ pub struct Rows {
 
 impl Rows {
     pub fn new(config: &Config) -> Self {
-        let wanted = config.policy.tenants.len() * (config.policy.classes.len() - 1);
+        let unlisted = if config.identity.is_open() { 1 << 17 } else { 0 };
+        let wanted = config.policy.tenants.len() * (config.policy.classes.len() - 1) + unlisted;
         let tenants =
             config.host.buckets.tenants.map_or(wanted.clamp(1 << 16, 1 << 20) as u32, |rows| rows.0);
         Self { tenants, anonymous: config.host.buckets.anonymous.0, shared: 1024 }
@@ -53,6 +54,8 @@ impl Rows {
 pub struct Ledger {
     buckets: &'static [Bucket],
     accounts: DashMap<u128, Arc<Account>, foldhash::fast::RandomState>,
+    /// By caller, for as long as it has an account.
+    in_flight: DashMap<u128, Arc<AtomicU32>, foldhash::fast::RandomState>,
     tenants: Region,
     anonymous: Region,
     shared: Region,
@@ -73,6 +76,7 @@ impl Ledger {
         Self {
             buckets,
             accounts: DashMap::default(),
+            in_flight: DashMap::default(),
             tenants: Region::new(0..rows.tenants, 2048),
             anonymous: Region::new(rows.tenants..shared, 32),
             shared: Region::new(shared..rows.total(), rows.shared),
@@ -149,7 +153,8 @@ impl Ledger {
                 self.take_row(bucket, now, || bucket.assign(owner, limit, class.dearest, now - REST, now))
             {
                 let id = BucketId { slot, generation };
-                let account = Arc::new(Account::new(id, bucket, caller, class));
+                let in_flight = Arc::clone(&self.in_flight.entry(caller.digest()).or_default());
+                let account = Arc::new(Account::new(id, bucket, caller, class, in_flight));
                 self.accounts.insert(owner, Arc::clone(&account));
                 return Some(account);
             }
@@ -166,10 +171,13 @@ impl Ledger {
         }
         let mut generation = None;
         // The map's lock keeps anyone from picking the account up while the row changes hands.
-        self.accounts.remove_if(&previous, |_, account| {
+        let closed = self.accounts.remove_if(&previous, |_, account| {
             generation = (Arc::strong_count(account) == 1).then(assign).flatten();
             generation.is_some()
         });
+        if let Some(caller) = closed.map(|(_, account)| account.caller.digest()) {
+            self.in_flight.remove_if(&caller, |_, count| Arc::strong_count(count) == 1);
+        }
         generation
     }
 }

@@ -5,6 +5,7 @@ mod pattern;
 mod router;
 
 use std::borrow::Cow;
+use std::num::NonZero;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -108,6 +109,7 @@ pub struct Plan {
     /// Without [`ClassId::DEFAULT`].
     pub limits: Limits,
     pub max_priority: Priority,
+    pub max_in_flight: Option<NonZero<u32>>,
 }
 
 #[derive(Clone)]
@@ -119,6 +121,7 @@ pub struct Tenant {
     /// Whether the configuration names the plan.
     pub has_own_plan: bool,
     pub claimed_plan: Option<Arc<str>>,
+    pub max_in_flight: Option<NonZero<u32>>,
     pub limits: Limits,
 }
 
@@ -127,7 +130,15 @@ impl Tenant {
 
     pub fn new(name: Arc<str>, plan: Arc<Plan>) -> Self {
         let digest = digest("tenant", name.as_bytes());
-        Self { name, digest, plan, has_own_plan: false, claimed_plan: None, limits: Limits::default() }
+        Self {
+            name,
+            digest,
+            plan,
+            has_own_plan: false,
+            claimed_plan: None,
+            max_in_flight: None,
+            limits: Limits::default(),
+        }
     }
 
     pub fn is_valid_name(name: &str) -> bool {

@@ -1,6 +1,6 @@
 //! The HTTP proxy: one thread and one runtime per worker, which share only the buckets.
 //!
-//! A request's path is `worker` (accept), `connection` (HTTP), `exchange` (decide), then `answers`
+//! A request's path is `worker` (accept), `connection` (HTTP), `exchange` and `judge` (decide), then `answers`
 //! or `upstream`.
 
 mod answers;
@@ -8,7 +8,9 @@ mod body;
 mod client;
 mod connection;
 mod exchange;
+mod forward_auth;
 mod headers;
+mod judge;
 mod socket;
 mod tally;
 mod upstream;
@@ -23,11 +25,13 @@ use arc_swap::ArcSwap;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 pub use self::answers::Failure;
+pub use self::client::Role;
 pub use self::tally::Tally;
 pub use self::worker::Workers;
 use crate::admission::Admission;
 use crate::backstop::Backstop;
 use crate::config::Config;
+use crate::identity::Identities;
 use crate::kernel::Bridge;
 
 /// What the workers share.
@@ -35,6 +39,7 @@ pub struct Shared {
     pub config: Arc<ArcSwap<Config>>,
     pub backstop: Arc<Backstop>,
     pub admission: Admission,
+    pub identities: Identities,
     pub bridge: Option<&'static Bridge>,
     /// One for each worker.
     pub tallies: Box<[Tally]>,

@@ -10,7 +10,7 @@ pub fn run(options: &Options) {
     let contenders = [
         peers::limiter(&rig, "limiter", "", ""),
         peers::limiter(&rig, "limiter, kernel program off", "kernel.mode = \"off\"", ""),
-        peers::nginx(&rig),
+        peers::nginx(&rig, ""),
         peers::haproxy(&rig, "HAProxy stick table", "deny deny_status 429"),
     ];
     let measure = |path, key| {

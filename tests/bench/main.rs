@@ -2,6 +2,7 @@
 
 mod backstop;
 mod cost;
+mod features;
 mod fleet;
 mod peers;
 mod program;
@@ -30,6 +31,8 @@ enum Section {
     Program,
     /// CPU per admitted and per refused request
     Cost,
+    /// The same with TLS, HTTP/2, JWTs, large bodies and forward-auth
+    Features,
     /// Accuracy on twenty agents, and Redis's CPU
     Fleet,
     /// Three times the upstream's capacity, with the backstop and without
@@ -45,6 +48,7 @@ fn main() {
             scope.spawn(|| match section {
                 Section::Program => program::run(&options),
                 Section::Cost => cost::run(&options),
+                Section::Features => features::run(&options),
                 Section::Fleet => fleet::run(),
                 Section::Backstop => backstop::run(),
             });

@@ -53,21 +53,27 @@ pub fn nginx_config(lab: &Lab, top: &str, http: &str) -> String {
     )
 }
 
-pub fn nginx(rig: &Rig) -> Contender {
+/// `listen` has the listener's options, such as `ssl http2`, which uses the lab's `site` certificate.
+pub fn nginx(rig: &Rig, listen: &str) -> Contender {
     let zones = "limit_req_zone $http_authorization zone=open:10m rate=1000000r/s;
                  limit_req_zone $http_authorization zone=tight:10m rate=1r/s; limit_req_status 429;";
     let locations = "location / { limit_req zone=open burst=1000000 nodelay; proxy_pass http://api; }
                      location /tight/ { limit_req zone=tight burst=1 nodelay; proxy_pass http://api; }";
-    nginx_with(rig, "nginx `limit_req`", "", zones, locations)
+    nginx_with(rig, "nginx `limit_req`", "", zones, listen, locations)
 }
 
-pub fn nginx_with(rig: &Rig, name: &str, top: &str, http: &str, server: &str) -> Contender {
+pub fn nginx_with(rig: &Rig, name: &str, top: &str, http: &str, listen: &str, server: &str) -> Contender {
+    let tls = if listen.contains("ssl") {
+        "ssl_certificate site.pem; ssl_certificate_key site.key; ssl_protocols TLSv1.2 TLSv1.3;"
+    } else {
+        ""
+    };
     let port = rig.lab.port();
     let http = format!(
         r#"{http} upstream api {{ server {UPSTREAM}; keepalive 512; keepalive_requests 100000000; }}
-           proxy_http_version 1.1; proxy_set_header Connection ""; proxy_set_header Host $host;
+           proxy_http_version 1.1; proxy_buffers 16 64k; proxy_max_temp_file_size 0; proxy_set_header Connection ""; proxy_set_header Host $host;
            proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
-           server {{ listen {port} backlog=4096; {server} }}"#
+           server {{ listen {port} backlog=4096 {listen}; {tls} {server} }}"#
     );
     let config = rig.lab.write(&format!("{port}.conf"), nginx_config(&rig.lab, top, &http));
     let server = rig.serve(port, Command::new("nginx").arg("-c").arg(config));

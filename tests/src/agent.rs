@@ -119,11 +119,13 @@ fn spawn(config: &std::path::Path, wrapper: &[&str]) -> Process {
 
 fn complete(config: &str, address: SocketAddr, admin: SocketAddr, upstream: SocketAddr) -> String {
     let top = config.split("\n[").next().unwrap();
-    let unless_set =
-        |key: &str, value: String| match top.lines().any(|line| line.trim_start().starts_with(key)) {
-            true => String::new(),
-            false => format!("{key} = {value}\n"),
-        };
+    let unless_set = |key: &str, value: String| match top
+        .lines()
+        .any(|line| line.trim_start().starts_with(&format!("{key} ")))
+    {
+        true => String::new(),
+        false => format!("{key} = {value}\n"),
+    };
     [
         unless_set("listen", format!("\"[::]:{}\"", address.port())),
         unless_set("upstream", format!("\"http://{upstream}\"")),

@@ -1,12 +1,16 @@
 //! Black-box tests of the real binary, kernel and Redis. Run them with `cargo xtask test`.
 
 mod backstop;
+mod bounds;
 mod demo;
 mod fleet;
 mod identity;
 mod kernel;
 mod limits;
 mod packets;
+mod protocols;
+mod providers;
 mod proxy;
+mod recipes;
 mod redis;
 mod reload;

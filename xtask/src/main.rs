@@ -17,6 +17,8 @@ enum Task {
         /// Passed on to the test binaries, such as a name filter
         arguments: Vec<String>,
     },
+    /// Test the Traefik and Caddy recipes, with both from conda-forge
+    Recipes,
     /// Run rustfmt and clippy on all code, with warnings denied
     Lint,
     /// Rebuild the committed kernel object
@@ -33,6 +35,10 @@ fn main() -> Result<()> {
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(1).unwrap_or(Path::new(".")));
     match Task::parse() {
         Task::Test { arguments } => test(&sh, &arguments),
+        Task::Recipes => {
+            let _path = tools::on_path(&sh, &["traefik", "caddy"])?;
+            test(&sh, &["--ignored".into()])
+        }
         Task::Lint => lint(&sh),
         Task::BuildEbpf => ebpf::update(&sh),
         Task::Bench { arguments } => bench(&sh, &arguments),
@@ -40,7 +46,22 @@ fn main() -> Result<()> {
 }
 
 fn test(sh: &Shell, arguments: &[String]) -> Result<()> {
-    tools::debian(sh, &["iproute2", "nftables", "ethtool", "curl", "redis-server", "openssl"])?;
+    tools::debian(
+        sh,
+        &[
+            "iproute2",
+            "nftables",
+            "ethtool",
+            "curl",
+            "redis-server",
+            "openssl",
+            "nginx",
+            "nghttp2-client",
+            "python3-grpcio",
+            "python3-websockets",
+            "bpftool",
+        ],
+    )?;
     ebpf::verify(sh)?;
     let runner = root_runner();
     cmd!(sh, "cargo test --locked --workspace --no-fail-fast {runner...} -- {arguments...}").run()?;
@@ -55,7 +76,10 @@ fn lint(sh: &Shell) -> Result<()> {
 }
 
 fn bench(sh: &Shell, arguments: &[String]) -> Result<()> {
-    tools::debian(sh, &["iproute2", "ethtool", "nginx", "haproxy", "wrk", "redis-server"])?;
+    tools::debian(
+        sh,
+        &["iproute2", "ethtool", "nginx", "haproxy", "wrk", "redis-server", "nghttp2-client", "openssl"],
+    )?;
     cmd!(sh, "cargo build --locked --release").run()?;
     let runner = root_runner();
     cmd!(sh, "cargo run --locked --package limiter-tests --example bench {runner...} -- {arguments...}")

@@ -43,6 +43,15 @@ pub fn conda(sh: &Shell, package: &str, flags: &[&str]) -> Result<PathBuf> {
     Ok(prefix)
 }
 
+/// Installs conda-forge packages, and puts their programs on the path until the guard is dropped.
+pub fn on_path<'a>(sh: &'a Shell, packages: &[&str]) -> Result<xshell::PushEnv<'a>> {
+    let mut path: Vec<_> = std::env::split_paths(&sh.var("PATH")?).collect();
+    for package in packages {
+        path.push(conda(sh, package, &[])?.join("bin"));
+    }
+    Ok(sh.push_env("PATH", std::env::join_paths(path)?))
+}
+
 /// The linker for the BPF target. Later versions need a system LLVM.
 pub fn bpf_linker(sh: &Shell) -> Result<PathBuf> {
     let root = folder(sh).join("bpf-linker");

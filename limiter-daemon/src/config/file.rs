@@ -9,15 +9,19 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
-use super::sections;
 use super::values::Text;
+use super::{sections, upstream};
 use crate::policy::{KeyDigest, Pattern};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Main {
     pub listen: Option<Text<SocketAddr>>,
-    pub upstream: Option<Spanned<Text<sections::Endpoint>>>,
+    pub upstream: Option<Spanned<Text<upstream::Endpoint>>>,
+    pub upstream_protocol: upstream::Protocol,
+    pub ca_file: Option<Spanned<std::path::PathBuf>>,
+    pub tls: Option<super::tls::Section>,
+    pub forward_auth: Option<sections::ForwardAuth>,
     pub workers: Option<NonZero<u16>>,
     pub drain_timeout: Option<Text<Duration>>,
     pub include: Vec<Spanned<String>>,
@@ -27,7 +31,7 @@ pub struct Main {
     pub redis: Option<Spanned<super::redis::Section>>,
     pub proxy: sections::Proxy,
     pub backstop: sections::Backstop,
-    pub identity: sections::Identity,
+    pub identity: super::identity::Identity,
     pub responses: sections::Responses,
     pub cors: sections::Cors,
     pub routes: Vec<Route>,
@@ -68,12 +72,14 @@ pub struct Route {
 pub struct Plan {
     pub limits: Named<Limit>,
     pub max_priority: Option<Text<Priority>>,
+    pub max_in_flight: Option<NonZero<u32>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tenant {
     pub plan: Option<Spanned<String>>,
+    pub max_in_flight: Option<NonZero<u32>>,
     pub keys: Vec<Spanned<Text<KeyDigest>>>,
     pub limits: Named<Limit>,
 }

@@ -141,6 +141,7 @@ fn plans(parts: &[(Part, Source)], classes: &[Arc<Class>]) -> Result<HashMap<Arc
                 name: name.get_ref().as_str().into(),
                 default,
                 limits: Limits(own.0.into_iter().filter(|(class, _)| *class != ClassId::DEFAULT).collect()),
+                max_in_flight: entry.max_in_flight,
                 max_priority: entry.max_priority.map_or(Priority::Critical, |priority| priority.0),
             };
             check_costs(None, &plan, &entry.limits, classes, source)?;
@@ -185,6 +186,7 @@ fn built_in(name: &str, per_second: u32, burst: u32, classes: &[Arc<Class>]) -> 
         default,
         limits: Limits(raised.collect()),
         max_priority: Priority::Normal,
+        max_in_flight: None,
     })
 }
 
@@ -205,6 +207,7 @@ fn add_tenant(
     let plan = entry.plan.as_ref().map(|plan| plan_named(&policy.plans, plan, source)).transpose()?;
     let tenant = Arc::new(Tenant {
         has_own_plan: plan.is_some(),
+        max_in_flight: entry.max_in_flight,
         limits: limits(&entry.limits, classes, source)?,
         ..Tenant::new(
             name.get_ref().as_str().into(),

@@ -1,16 +1,14 @@
 //! The sections that need no names resolved, with their defaults.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use http::{HeaderName, HeaderValue, Uri};
-use ipnet::IpNet;
-use limiter_core::settings::MAX_CREDENTIAL_HEADERS;
+use http::HeaderValue;
+
 use limiter_core::units::{Rate, Ticks};
 use serde::{Deserialize, Serialize};
-use toml::Spanned;
 
 use super::template::Template;
 use super::values::{FromText, Text, wrong};
@@ -109,6 +107,8 @@ pub struct Proxy {
     pub idle_timeout: Text<Ticks>,
     /// By default it follows the descriptor limit.
     pub max_connections: Option<NonZero<u32>>,
+    /// On one HTTP/2 connection.
+    pub max_streams: Within<1, 10_000>,
     pub connect_timeout: Text<Duration>,
     pub response_timeout: Text<Duration>,
 }
@@ -120,64 +120,17 @@ impl Default for Proxy {
             head_timeout: Text(Ticks::from_secs(10)),
             idle_timeout: Text(Ticks::from_secs(75)),
             max_connections: None,
+            max_streams: Within(256),
             connect_timeout: Text(Duration::from_secs(5)),
             response_timeout: Text(Duration::from_secs(60)),
         }
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Identity {
-    pub headers: CredentialHeaders,
-    pub basic: BasicHalf,
-    pub trusted_proxies: Networks,
-    pub(super) default_plan: Option<Spanned<String>>,
-}
-
-#[derive(Deserialize)]
-#[serde(try_from = "Vec<Text<HeaderName>>")]
-pub struct CredentialHeaders(pub Vec<HeaderName>);
-
-impl Default for CredentialHeaders {
-    fn default() -> Self {
-        Self(vec![http::header::AUTHORIZATION, HeaderName::from_static("x-api-key")])
-    }
-}
-
-impl TryFrom<Vec<Text<HeaderName>>> for CredentialHeaders {
-    type Error = String;
-
-    fn try_from(names: Vec<Text<HeaderName>>) -> Result<Self, String> {
-        // The kernel keeps one more place for `tenant_header`.
-        const MOST: usize = MAX_CREDENTIAL_HEADERS - 1;
-        if names.len() > MOST || (1..names.len()).any(|at| names[..at].contains(&names[at])) {
-            return Err(wrong(
-                "too many headers, or one listed twice",
-                format!("list at most {MOST}, each once"),
-            ));
-        }
-        Ok(Self(names.into_iter().map(|name| name.0).collect()))
-    }
-}
-
-/// Which half of HTTP Basic is the key.
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum BasicHalf {
-    #[default]
-    Username,
-    Password,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(transparent)]
-pub struct Networks(Vec<Text<IpNet>>);
-
-impl Networks {
-    pub fn contains(&self, address: IpAddr) -> bool {
-        self.0.iter().any(|network| network.contains(&address))
-    }
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ForwardAuth {
+    pub listen: Text<SocketAddr>,
 }
 
 #[derive(Default, Deserialize)]
@@ -232,52 +185,6 @@ impl FromText for Origin {
             return Err(format!("{text:?} is not an origin"));
         }
         HeaderValue::from_text(&origin).map(Self)
-    }
-}
-
-/// A server to connect to.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint {
-    pub uri: Uri,
-}
-
-impl Endpoint {
-    /// Without the brackets of an IPv6 address.
-    pub fn host(&self) -> &str {
-        self.uri.host().unwrap_or_default().trim_matches(['[', ']'])
-    }
-
-    pub fn port(&self) -> u16 {
-        self.uri.port_u16().unwrap_or(80)
-    }
-
-    pub(super) fn is(&self, listener: SocketAddr) -> bool {
-        let address = self.host().replace("localhost", "127.0.0.1").parse::<IpAddr>();
-        let covers = |address: IpAddr| {
-            address == listener.ip() || listener.ip().is_unspecified() && address.is_loopback()
-        };
-        self.port() == listener.port() && address.is_ok_and(covers)
-    }
-}
-
-impl FromText for Endpoint {
-    const FORM: &str = r#"a URL without a path, such as "http://127.0.0.1:9000""#;
-
-    // A URL may hold a password, so errors do not repeat it.
-    fn from_text(text: &str) -> Result<Self, String> {
-        let uri: Uri = text.parse().map_err(|_| "this is not a URL")?;
-        let authority = uri.authority().map_or("", |authority| authority.as_str());
-        let host = uri.host().unwrap_or_default();
-        if uri.scheme_str() != Some("http") || host.is_empty() {
-            return Err("the URL does not start with http:// and a host".into());
-        }
-        if authority.contains('@') || uri.path_and_query().is_some_and(|path| path != "/") {
-            return Err("the URL has a path or a user, but requests are forwarded unchanged".into());
-        }
-        if authority.len() > host.len() && uri.port_u16().is_none_or(|port| port == 0) {
-            return Err("the URL's port is not a number from 1 to 65535".into());
-        }
-        Ok(Self { uri })
     }
 }
 

@@ -92,10 +92,21 @@ pub fn limit(per_second: f64, burst: u32) -> Limit {
 fn account(name: &str, limit: Limit, now: Ticks) -> Arc<Account> {
     let bucket: &Bucket = Box::leak(Box::default());
     let id = BucketId { slot: 0, generation: bucket.assign(0, limit, 1, now, now).unwrap() };
-    let plan =
-        Plan { name: "p".into(), default: limit, limits: Limits::default(), max_priority: Priority::Normal };
+    let plan = Plan {
+        name: "p".into(),
+        default: limit,
+        limits: Limits::default(),
+        max_priority: Priority::Normal,
+        max_in_flight: None,
+    };
     let caller = Caller::Tenant(Cow::Owned(Arc::new(Tenant::new(name.into(), Arc::new(plan)))));
-    Arc::new(Account::new(id, bucket, &caller, &Arc::new(Class::new(ClassId::DEFAULT, "default", 1))))
+    Arc::new(Account::new(
+        id,
+        bucket,
+        &caller,
+        &Arc::new(Class::new(ClassId::DEFAULT, "default", 1)),
+        Arc::default(),
+    ))
 }
 
 impl Fleet {

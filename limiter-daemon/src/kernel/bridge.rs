@@ -85,9 +85,12 @@ impl Bridge {
             to.to.store(from.to.load());
         }
         self.settings.edge_mask.store(automaton.edge_mask);
-        let mut names = config.identity.headers.0.iter().map(|name| name_hash(config, name));
+        let mut names = config.identity.deciding_headers().map(|name| name_hash(config, name));
         self.settings.credential_names.iter().for_each(|word| word.store(names.next().unwrap_or(0)));
-        self.settings.policy_seed.store(router.seed());
+        self.settings.tokens_per_peer.store(config.identity.tenant_header.is_some().into());
+        if config.tls.is_none() {
+            self.settings.policy_seed.store(router.seed());
+        }
     }
 
     /// Lets the program decide later requests of `class` that carry the same credentials.
@@ -101,7 +104,7 @@ impl Bridge {
         now: Ticks,
     ) {
         let mut credentials = 0u64;
-        for name in &config.identity.headers.0 {
+        for name in config.identity.deciding_headers() {
             let mut values = headers.get_all(name).into_iter();
             if let Some(value) = values.next() {
                 credentials =

@@ -1,7 +1,7 @@
 //! A bucket, with what the daemon knows about it beside its row.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use limiter_core::bucket::{Bucket, BucketId};
 use limiter_core::units::{Charge, Limit, Priority, Ticks};
@@ -17,12 +17,20 @@ pub struct Account {
     pub class: Arc<Class>,
     pub sync: SyncState,
     pub demand: Demand,
+    /// The caller's requests in flight, in all classes.
+    pub in_flight: Arc<AtomicU32>,
     /// When the policy that last set the bucket's figures was loaded.
     policy_time: AtomicU64,
 }
 
 impl Account {
-    pub fn new(id: BucketId, bucket: &'static Bucket, caller: &Caller<'_>, class: &Arc<Class>) -> Self {
+    pub fn new(
+        id: BucketId,
+        bucket: &'static Bucket,
+        caller: &Caller<'_>,
+        class: &Arc<Class>,
+        in_flight: Arc<AtomicU32>,
+    ) -> Self {
         Self {
             id,
             bucket,
@@ -30,6 +38,7 @@ impl Account {
             class: Arc::clone(class),
             sync: SyncState::default(),
             demand: Demand::default(),
+            in_flight,
             policy_time: AtomicU64::new(0),
         }
     }
@@ -89,5 +98,22 @@ impl Demand {
     pub fn leave(&self) {
         self.counts.iter().for_each(|count| count.store(0, Ordering::Relaxed));
         self.enrolled.store(false, Ordering::Relaxed);
+    }
+}
+
+/// One of a caller's requests in flight.
+pub struct Seat(Arc<Account>);
+
+impl Seat {
+    /// `None` if `most` are taken.
+    pub fn take(account: &Arc<Account>, most: u32) -> Option<Self> {
+        let (taken, seat) = (account.in_flight.fetch_add(1, Ordering::Relaxed), Self(Arc::clone(account)));
+        (taken < most).then_some(seat)
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.in_flight.fetch_sub(1, Ordering::Relaxed);
     }
 }

@@ -28,14 +28,19 @@ const UNSAFE_IN_BODY: &AsciiSet =
 
 /// What an answer repeats from its request.
 pub struct Echo {
-    request_id: Option<HeaderValue>,
+    pub request_id: Option<HeaderValue>,
     /// The value for `Access-Control-Allow-Origin`.
-    origin: Option<HeaderValue>,
+    pub origin: Option<HeaderValue>,
+    pub grpc: bool,
 }
 
 impl Echo {
     pub fn of(config: &Config, request: &HeaderMap) -> Self {
         Self {
+            grpc: request
+                .get(header::CONTENT_TYPE)
+                .and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"))
+                .is_some_and(|rest| !rest.starts_with(b"-web")),
             request_id: request.get(X_REQUEST_ID).filter(|id| id.len() <= LONGEST_REQUEST_ID).cloned(),
             origin: request.get(header::ORIGIN).and_then(|origin| config.cors.allow(origin)).cloned(),
         }
@@ -50,6 +55,9 @@ pub enum Failure {
     HeadTooLarge,
     SlowClient,
     Unsupported,
+    NoOriginalRequest,
+    Handshake,
+    TooManyResets,
     TooManyConnections,
     UpstreamUnreachable,
     UpstreamBroke,
@@ -58,7 +66,10 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 13] = [
+        Self::NoOriginalRequest,
+        Self::Handshake,
+        Self::TooManyResets,
         Self::Malformed,
         Self::AmbiguousFraming,
         Self::HeadTooLarge,
@@ -89,6 +100,13 @@ impl Failure {
             Self::HeadTooLarge => ("head_too_large", 431, "The request's headers are too large."),
             Self::SlowClient => ("slow_client", 408, "The request did not arrive in time."),
             Self::Unsupported => ("unsupported", 501, "This gateway does not open tunnels."),
+            Self::NoOriginalRequest => (
+                "no_original_request",
+                400,
+                "Send the original request's X-Forwarded-Method and X-Forwarded-Uri.",
+            ),
+            Self::Handshake => ("tls_handshake", 400, "The TLS handshake failed."),
+            Self::TooManyResets => ("too_many_resets", 400, "The client reset too many streams."),
             Self::TooManyConnections => {
                 ("too_many_connections", 503, "The gateway has no free connection. Retry shortly.")
             }
@@ -127,6 +145,14 @@ impl Failure {
 }
 
 pub fn failure(failure: Failure, echo: &Echo) -> Response<Content> {
+    if echo.grpc {
+        let code = match failure {
+            Failure::ResponseTimeout | Failure::SlowClient => Grpc::DeadlineExceeded,
+            _ if failure.status().is_client_error() => Grpc::Internal,
+            _ => Grpc::Unavailable,
+        };
+        return grpc(code, failure.describe().2, echo);
+    }
     let mut response = own(failure.status(), PROBLEM_JSON, failure.problem(echo.request_id.as_ref()), echo);
     if failure.status().is_client_error() {
         response.headers_mut().insert(header::CONNECTION, headers::CLOSE);
@@ -147,11 +173,32 @@ pub fn raw(failure: Failure) -> Vec<u8> {
 
 /// The 429 or 503 for a request that was not admitted.
 pub fn refusal(config: &Config, decision: &Decision, echo: &Echo) -> Response<Content> {
-    let (budget, class) = (decision.budget, &*config.policy.class(decision.class).name);
+    let budget = decision.budget;
+    let class = if decision.full_house.is_some() {
+        "max_in_flight"
+    } else {
+        &*config.policy.class(decision.class).name
+    };
     let (status, retry_after, operators) = match decision.outcome {
         Outcome::Shed => (StatusCode::SERVICE_UNAVAILABLE, fastrand::u64(1..=3), &config.responses.shed),
         _ => (StatusCode::TOO_MANY_REQUESTS, budget.wait.ceil_secs().max(1), &config.responses.quota),
     };
+    let answer = |mut response: Response<Content>| {
+        response.headers_mut().insert(header::RETRY_AFTER, retry_after.into());
+        limit_headers(response.headers_mut(), config, decision, retry_after);
+        response
+    };
+    if echo.grpc {
+        let mut response = match decision.outcome {
+            Outcome::Shed => grpc(Grpc::Unavailable, "The service is under pressure; retry shortly.", echo),
+            _ if decision.full_house.is_some() => {
+                grpc(Grpc::ResourceExhausted, "Too many calls are in flight (max_in_flight).", echo)
+            }
+            _ => grpc(Grpc::ResourceExhausted, "Quota exceeded.", echo),
+        };
+        response.headers_mut().insert("grpc-retry-pushback-ms", (retry_after * 1000).into());
+        return answer(response);
+    }
     let (content_type, body) = match operators {
         Some(operators) => {
             let body = operators.body.render(|field, body| {
@@ -171,10 +218,7 @@ pub fn refusal(config: &Config, decision: &Decision, echo: &Echo) -> Response<Co
         }
         None => (PROBLEM_JSON, refusal_problem(status, decision, class, retry_after, echo)),
     };
-    let mut response = own(status, content_type, body, echo);
-    response.headers_mut().insert(header::RETRY_AFTER, retry_after.into());
-    limit_headers(response.headers_mut(), config, decision, retry_after);
-    response
+    answer(own(status, content_type, body, echo))
 }
 
 /// Adds the limit headers to the response to an admitted request.
@@ -229,6 +273,12 @@ fn refusal_problem(
             Outcome::Shed => {
                 put!(body, r#""detail":"You are within your quota, but the service is under pressure."#)
             }
+            _ if let Some(most) = decision.full_house => put!(
+                body,
+                r#""detail":"You have "#,
+                most,
+                " requests in flight, which is your max_in_flight."
+            ),
             _ => put!(
                 body,
                 r#""detail":"This request costs "#,
@@ -294,6 +344,22 @@ fn own(status: StatusCode, content_type: HeaderValue, body: Bytes, echo: &Echo) 
             headers.insert(header::VARY, HeaderValue::from_static("origin"));
         }
     }
+    response
+}
+
+#[derive(Clone, Copy)]
+enum Grpc {
+    DeadlineExceeded = 4,
+    ResourceExhausted = 8,
+    Internal = 13,
+    Unavailable = 14,
+}
+
+/// A response of trailers only.
+fn grpc(code: Grpc, message: &'static str, echo: &Echo) -> Response<Content> {
+    let mut response = own(StatusCode::OK, HeaderValue::from_static("application/grpc"), Bytes::new(), echo);
+    response.headers_mut().insert("grpc-status", (code as u16).into());
+    response.headers_mut().insert("grpc-message", HeaderValue::from_static(message));
     response
 }
 

@@ -14,7 +14,7 @@ use limiter_core::units::Ticks;
 
 use super::client::Turn;
 use super::headers;
-use super::upstream::Download;
+use super::upstream::{Download, Stream};
 use crate::clock;
 
 /// The longest unwanted body that is read to its end, to keep the connection.
@@ -68,7 +68,7 @@ impl Upload {
                 moved_at: Cell::new(clock::now()),
                 discardable,
             };
-            Streaming { body, progress: Rc::new(progress), turn: turn.clone() }
+            Streaming { body, progress: Rc::new(progress), turn: turn.share() }
         }))
     }
 
@@ -117,7 +117,12 @@ impl Body for Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        let Some(Streaming { mut body, progress, turn }) = self.0.take() else { return };
+        // HTTP/2 ends one stream without harm to the others.
+        let Some(Streaming { mut body, progress, turn }) =
+            self.0.take().filter(|streaming| !streaming.turn.is_http2())
+        else {
+            return;
+        };
         if progress.spoils_connection() {
             turn.abandoned_upload.set(true);
         } else if progress.state.get() != State::Finished {
@@ -140,6 +145,8 @@ pub enum Content {
     /// Empty once it is sent.
     Own(Bytes),
     Upstream(Download),
+    /// After a 101: the upstream's stream, and what was read from it already.
+    Switched(Option<Box<(Stream, Bytes)>>),
 }
 
 /// A response's body, which keeps its request in flight until it is sent.
@@ -167,6 +174,7 @@ impl Body for Reply {
                 Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))))
             }
             Content::Upstream(download) => download.poll_frame(cx),
+            Content::Switched(_) => Poll::Ready(None),
         }
     }
 
@@ -174,6 +182,7 @@ impl Body for Reply {
         match &self.content {
             Content::Own(bytes) => bytes.is_empty(),
             Content::Upstream(download) => download.body.is_end_stream(),
+            Content::Switched(_) => true,
         }
     }
 
@@ -181,6 +190,7 @@ impl Body for Reply {
         match &self.content {
             Content::Own(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Content::Upstream(download) => download.body.size_hint(),
+            Content::Switched(_) => SizeHint::with_exact(0),
         }
     }
 }

@@ -1,25 +1,63 @@
 //! The state of one client connection.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::task::Waker;
 
+use bytes::Bytes;
+use http::HeaderValue;
 use limiter_core::connection::Ticket;
 use limiter_core::units::Ticks;
 
+use super::upstream::Stream;
 use super::worker::Worker;
 use crate::clock;
-use crate::config::Proxy;
+use crate::config::{Config, Proxy};
 use crate::kernel::Slot;
+use crate::ledger::Seat;
 
 /// How long an idle connection may still send a request once draining has started. Closing at once
 /// would lose the requests that are already on their way.
 const DRAIN_GRACE: Ticks = Ticks::from_millis(500);
 
+/// Reads of up to this many bytes are kept for a second look at a head.
+const LONGEST_KEPT: usize = 16 << 10;
+/// An HTTP/2 client may abandon one request in this time, and save up for this long.
+const RESET_INTERVAL: Ticks = Ticks::from_millis(10);
+const RESET_SAVINGS: Ticks = Ticks::from_secs(10);
+
+/// Where a connection came from.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub peer: SocketAddr,
+    pub role: Role,
+}
+
+/// What its listener is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Proxy,
+    ForwardAuth,
+}
+
+/// The upstream's side of an upgraded connection.
+pub struct Tunnel {
+    pub upstream: Stream,
+    pub unread: Bytes,
+    pub _turn: Turn,
+}
+
 pub struct Client {
     pub worker: Rc<Worker>,
-    pub peer: SocketAddr,
+    pub origin: Origin,
+    pub is_secure: bool,
+    is_http2: Cell<bool>,
+    address_text: OnceCell<HeaderValue>,
+    recently_read: RefCell<Vec<u8>>,
+    /// Until when its abandoned requests are paid for, and whether it has abandoned too many.
+    resets: Cell<(Ticks, bool)>,
+    pub tunnel: Cell<Option<Box<Tunnel>>>,
     slot: Option<Slot>,
     holds_slot: Cell<bool>,
     /// Live [`Turn`]s.
@@ -41,14 +79,25 @@ pub struct Client {
 pub enum Awaited {
     Head,
     Activity,
+    /// The client abandoned too many requests.
+    Restraint,
 }
 
 impl Client {
-    pub fn new(worker: Rc<Worker>, peer: SocketAddr, task: Waker) -> Rc<Self> {
+    pub fn new(worker: Rc<Worker>, origin: Origin, is_secure: bool, task: Waker) -> Rc<Self> {
         let now = clock::now();
         let task = worker.tasks.borrow_mut().insert(task);
         Rc::new(Self {
-            slot: worker.shared.bridge.map(|bridge| bridge.slot(peer)),
+            slot: worker
+                .shared
+                .bridge
+                .filter(|_| origin.role == Role::Proxy)
+                .map(|bridge| bridge.slot(origin.peer)),
+            is_http2: Cell::new(false),
+            address_text: OnceCell::new(),
+            recently_read: RefCell::default(),
+            resets: Cell::default(),
+            tunnel: Cell::new(None),
             holds_slot: Cell::new(false),
             turns: Cell::new(0),
             head_since: Cell::new(Some(now)),
@@ -57,7 +106,8 @@ impl Client {
             abandoned_upload: Cell::new(false),
             has_tenant: Cell::new(false),
             worker,
-            peer,
+            origin,
+            is_secure,
             task,
         })
     }
@@ -66,15 +116,57 @@ impl Client {
     pub fn begin(self: &Rc<Self>) -> (Turn, Option<Ticket>) {
         self.head_since.set(None);
         let ticket = self.take_slot();
-        (Turn::new(self), ticket)
+        let mut turn = Turn::new(self);
+        turn.awaits_answer = true;
+        (turn, ticket)
     }
 
-    pub fn note_read(&self) {
+    pub fn switch_to_http2(&self) {
+        self.is_http2.set(true);
+        self.head_since.set(None);
+    }
+
+    pub fn is_http2(&self) -> bool {
+        self.is_http2.get()
+    }
+
+    /// Whether the kernel program can read its requests.
+    pub fn is_legible(&self) -> bool {
+        self.slot.is_some() && !self.is_secure && !self.is_http2()
+    }
+
+    /// Whether its forwarding headers count. A gateway that asks us always speaks for someone else.
+    pub fn is_trusted(&self, config: &Config) -> bool {
+        self.origin.role == Role::ForwardAuth
+            || config.identity.trusted_proxies.contains(self.origin.peer.ip())
+    }
+
+    pub fn address_text(&self) -> &HeaderValue {
+        self.address_text.get_or_init(|| super::headers::value(self.origin.peer.ip().to_string()))
+    }
+
+    pub fn recently_read(&self) -> Ref<'_, Vec<u8>> {
+        self.recently_read.borrow()
+    }
+
+    pub fn note_read(&self, bytes: &[u8]) {
         let now = clock::now();
         self.last_progress.set(now);
-        if self.turns.get() == 0 && self.head_since.get().is_none() {
-            self.head_since.set(Some(now));
+        if self.is_http2() {
+            return;
         }
+        let mut recent = self.recently_read.borrow_mut();
+        if self.head_since.get().is_none() {
+            recent.clear();
+            self.head_since.set(Some(now).filter(|_| self.turns.get() == 0));
+        }
+        if recent.len() + bytes.len() <= LONGEST_KEPT {
+            recent.extend_from_slice(bytes);
+        }
+    }
+
+    pub fn note_flush(&self, blocked: bool) {
+        self.blocked.set(blocked);
     }
 
     pub fn note_write(&self, blocked: bool) {
@@ -88,6 +180,7 @@ impl Client {
     pub fn deadline(&self, limits: &Proxy) -> Option<(Ticks, Awaited)> {
         let idle = |span| Some((self.last_progress.get() + span, Awaited::Activity));
         match (self.turns.get(), self.head_since.get()) {
+            _ if self.resets.get().1 => Some((Ticks::ZERO, Awaited::Restraint)),
             _ if self.blocked.get() => idle(limits.idle_timeout.0),
             (0, _) if self.worker.draining.get() => idle(DRAIN_GRACE),
             (0, since) if self.worker.crowded.get() && !self.has_tenant.get() => {
@@ -123,12 +216,33 @@ impl Drop for Client {
 
 /// Held by each part of a request that is still in flight. While there is one, the kernel program
 /// does not read the connection's packets: they may be a body.
-pub struct Turn(Rc<Client>);
+pub struct Turn {
+    client: Rc<Client>,
+    awaits_answer: bool,
+    seat: Option<Seat>,
+}
 
 impl Turn {
     fn new(client: &Rc<Client>) -> Self {
         client.turns.update(|turns| turns + 1);
-        Self(Rc::clone(client))
+        Self { client: Rc::clone(client), awaits_answer: false, seat: None }
+    }
+
+    /// Another hold on the same request.
+    pub fn share(&self) -> Self {
+        Self::new(&self.client)
+    }
+
+    /// The response is on its way, and counts against `max_in_flight` until this is dropped.
+    pub fn answer(&mut self, seat: Option<Seat>) {
+        (self.awaits_answer, self.seat) = (false, seat);
+    }
+
+    /// Another hold, which takes the seat with it.
+    pub fn hand_over(&mut self) -> Self {
+        let mut next = self.share();
+        next.seat = self.seat.take();
+        next
     }
 }
 
@@ -136,18 +250,17 @@ impl std::ops::Deref for Turn {
     type Target = Client;
 
     fn deref(&self) -> &Client {
-        &self.0
-    }
-}
-
-impl Clone for Turn {
-    fn clone(&self) -> Self {
-        Self::new(&self.0)
+        &self.client
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
+        if self.awaits_answer && self.is_http2() {
+            let now = clock::now();
+            let paid_until = self.resets.get().0.max(now) + RESET_INTERVAL;
+            self.resets.set((paid_until, paid_until > now + RESET_SAVINGS));
+        }
         self.turns.update(|turns| turns - 1);
         if self.turns.get() == 0 {
             self.release_slot();

@@ -2,56 +2,44 @@
 
 use std::future::poll_fn;
 use std::io::{Read, Write};
-use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use hyper::server::conn::http1;
+use bytes::Bytes;
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use limiter_core::units::Ticks;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_rustls::TlsAcceptor;
 
-use super::client::{Awaited, Client};
+use super::client::{Awaited, Client, Origin, Role, Tunnel};
 use super::socket::Watched;
-use super::worker::Worker;
+use super::worker::{LocalExecutor, Worker};
 use super::{Failure, answers, exchange};
 use crate::clock;
 use crate::config::Proxy;
+use crate::logging::warn_throttled;
 
-pub async fn serve(worker: Rc<Worker>, mut stream: TcpStream, peer: SocketAddr) {
-    let limits = worker.config().proxy;
-    let client = Client::new(worker, peer, poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
-    let service = service_fn(|request| exchange::handle(&client, request));
-    let ended = {
-        let io = TokioIo::new(Watched { stream: &mut stream, client: &client });
-        let connection = http1::Builder::new()
-            .max_header_size(limits.max_head_size.0 as usize)
-            .serve_connection(io, service);
-        watch(&client, &limits, pin!(connection)).await
-    };
-    match ended {
-        Ok(Ok(())) if !client.abandoned_upload.get() => {}
-        Ok(Ok(())) => linger(&mut stream).await,
-        Ok(Err(error)) if error.is_parse() => {
-            // hyper has answered already.
-            crate::logging::warn_throttled!(%peer, "refused a request that could not be read: {error}");
-            client
-                .worker
-                .tally()
-                .failures(if error.is_parse_too_large() { Failure::HeadTooLarge } else { Failure::Malformed })
-                .up();
-            linger(&mut stream).await;
-        }
-        Err(Awaited::Head) => {
-            client.worker.tally().failures(Failure::SlowClient).up();
-            turn_away(stream, &answers::raw(Failure::SlowClient));
-        }
-        Ok(Err(_)) | Err(Awaited::Activity) => {}
+/// How long a connection that is closing anyway may take over its last words.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+trait Stream: AsyncRead + AsyncWrite + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
+
+pub async fn serve(worker: Rc<Worker>, mut stream: TcpStream, origin: Origin) {
+    let (limits, tls) =
+        (worker.config().proxy, worker.config().tls.clone().filter(|_| origin.role == Role::Proxy));
+    let client =
+        Client::new(worker, origin, tls.is_some(), poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
+    // The rarer paths are boxed, so that an idle connection does not carry room for them.
+    match tls {
+        Some(tls) => Box::pin(secure(&client, &limits, TlsAcceptor::from(tls), stream)).await,
+        None => http1(&client, &limits, &mut stream).await,
     }
 }
 
@@ -64,18 +52,109 @@ pub fn turn_away(stream: TcpStream, answer: &[u8]) {
     }
 }
 
+async fn secure(client: &Rc<Client>, limits: &Proxy, acceptor: TlsAcceptor, stream: TcpStream) {
+    let mut handshake = acceptor.accept(stream);
+    let Ok(Ok(mut stream)) = watch(client, limits, |cx| Pin::new(&mut handshake).poll(cx)).await else {
+        return client.worker.tally().failures(Failure::Handshake).up();
+    };
+    if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
+        Box::pin(http2(client, limits, &mut stream, Bytes::new())).await;
+    } else {
+        http1(client, limits, &mut stream).await;
+    }
+    let _ = timeout(FAREWELL, stream.shutdown()).await;
+}
+
+async fn http1(client: &Rc<Client>, limits: &Proxy, stream: &mut impl Stream) {
+    let (ended, unread) = {
+        let (io, service) = (
+            TokioIo::new(Watched::new(stream, client, Bytes::new())),
+            service_fn(|request| exchange::handle(client, request)),
+        );
+        let mut connection = http1::Builder::new()
+            .max_header_size(limits.max_head_size.0 as usize)
+            .serve_connection(io, service);
+        (
+            watch(client, limits, |cx| Pin::new(&mut connection).poll(cx)).await,
+            connection.into_parts().read_buf,
+        )
+    };
+    match (ended, client.tunnel.take()) {
+        (Ok(Ok(())), Some(tunnel)) => Box::pin(relay(stream, unread, *tunnel)).await,
+        (Ok(Ok(())), None) if client.abandoned_upload.get() => linger(stream).await,
+        (Ok(Err(error)), _) if error.is_parse_version_h2() => {
+            Box::pin(http2(client, limits, stream, unread)).await
+        }
+        (Ok(Err(error)), _) if error.is_parse() => {
+            // hyper has answered already.
+            warn_throttled!(peer = %client.origin.peer, "refused a request that could not be read: {error}");
+            client
+                .worker
+                .tally()
+                .failures(if error.is_parse_too_large() { Failure::HeadTooLarge } else { Failure::Malformed })
+                .up();
+            linger(stream).await;
+        }
+        (Err(Awaited::Head), _) => {
+            client.worker.tally().failures(Failure::SlowClient).up();
+            let _ = timeout(FAREWELL, stream.write_all(&answers::raw(Failure::SlowClient))).await;
+        }
+        _ => {}
+    }
+}
+
+/// `unread` is the start of the connection, if it has been read already.
+async fn http2(client: &Rc<Client>, limits: &Proxy, stream: &mut impl Stream, unread: Bytes) {
+    client.switch_to_http2();
+    let mut builder = http2::Builder::new(LocalExecutor);
+    builder.max_concurrent_streams(limits.max_streams.0).max_header_list_size(limits.max_head_size.0);
+    let mut connection = builder.serve_connection(
+        TokioIo::new(Watched::new(stream, client, unread)),
+        service_fn({
+            let client = Rc::clone(client);
+            move |request| exchange::handle(&client, request)
+        }),
+    );
+    let mut said_goodbye = false;
+    let work = |cx: &mut Context<'_>| {
+        if client.worker.draining.get() && !std::mem::replace(&mut said_goodbye, true) {
+            Pin::new(&mut connection).graceful_shutdown();
+        }
+        Pin::new(&mut connection).poll(cx)
+    };
+    match watch(client, limits, work).await {
+        Ok(_) => {}
+        Err(Awaited::Restraint) => client.worker.tally().failures(Failure::TooManyResets).up(),
+        Err(_) => {
+            Pin::new(&mut connection).graceful_shutdown();
+            let _ = timeout(FAREWELL, connection).await;
+        }
+    }
+}
+
+/// Carries an upgraded connection, such as a WebSocket, until either side ends it.
+async fn relay(client: &mut impl Stream, unread: Bytes, mut tunnel: Tunnel) {
+    let _ = async {
+        client.write_all(&tunnel.unread).await?;
+        tunnel.upstream.write_all(&unread).await?;
+        tokio::try_join!(client.flush(), tunnel.upstream.flush())?;
+        tokio::io::copy_bidirectional(client, &mut tunnel.upstream).await
+    }
+    .await;
+}
+
 /// Runs `work` until the client misses a deadline.
 ///
 /// One timer serves the whole connection, and is moved only when it fires or would fire too late.
 async fn watch<T>(
     client: &Client,
     limits: &Proxy,
-    mut work: Pin<&mut impl Future<Output = T>>,
+    mut work: impl FnMut(&mut Context<'_>) -> Poll<T>,
 ) -> Result<T, Awaited> {
     let mut timer = pin!(sleep(Duration::ZERO));
     let mut set_for = Ticks::NEVER;
     poll_fn(|cx| {
-        if let Poll::Ready(result) = work.as_mut().poll(cx) {
+        if let Poll::Ready(result) = work(cx) {
             return Poll::Ready(Ok(result));
         }
         while let Some((deadline, awaited)) = client.deadline(limits) {
@@ -99,14 +178,14 @@ async fn watch<T>(
 
 /// Closes our half, and reads on for a while. A client that is still sending would otherwise meet a
 /// reset before it had read its answer.
-async fn linger(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
+fn linger(stream: &mut impl Stream) -> impl Future<Output = ()> {
     const SILENCE: Duration = Duration::from_secs(2);
     const LONGEST: Duration = Duration::from_secs(30);
-    let _ = timeout(LONGEST, async {
+    let discard = async {
         stream.shutdown().await?;
         let mut discarded = vec![0; 32 << 10];
         while timeout(SILENCE, stream.read(&mut discarded)).await?? > 0 {}
         std::io::Result::Ok(())
-    })
-    .await;
+    };
+    Box::pin(async { drop(timeout(LONGEST, discard).await) })
 }

@@ -2,22 +2,24 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::request::Parts;
-use http::{Method, Uri, Version};
+use http::{Method, Request, StatusCode, Uri, Version};
 
 use super::Failure;
-use crate::config::Config;
+use super::client::Client;
+use crate::config::{Config, Endpoint};
 use crate::policy::Tenant;
 
 pub const CLOSE: HeaderValue = HeaderValue::from_static("close");
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
-const X_LIMITER_TENANT: HeaderName = HeaderName::from_static("x-limiter-tenant");
+pub const X_LIMITER_TENANT: HeaderName = HeaderName::from_static("x-limiter-tenant");
 
-/// Refuses what two servers could read in two ways. hyper has checked the lengths.
-pub fn validate(head: &Parts) -> Result<(), Failure> {
+/// Refuses what two servers could read in two ways. `raw` holds the head as it was sent, if it is at hand.
+pub fn validate(head: &Parts, raw: &[u8]) -> Result<(), Failure> {
     if head.method == Method::CONNECT {
         return Err(Failure::Unsupported);
     }
@@ -29,30 +31,57 @@ pub fn validate(head: &Parts) -> Result<(), Failure> {
         return Err(Failure::Malformed);
     }
     match head.headers.get_all(header::TRANSFER_ENCODING).iter().enumerate().last() {
-        Some((earlier, coding)) if earlier > 0 || !is_chunked(coding) => Err(Failure::AmbiguousFraming),
+        Some((earlier, coding)) if earlier > 0 || !is_chunked(coding) || had_length(head, raw) => {
+            Err(Failure::AmbiguousFraming)
+        }
         _ => Ok(()),
     }
 }
 
-/// Turns a client's request into ours.
-pub fn to_upstream(head: &mut Parts, config: &Config, peer: IpAddr, tenant: Option<&Arc<Tenant>>) {
-    let trusted = config.identity.trusted_proxies.contains(peer);
-    let headers = &mut head.headers;
+/// Turns a client's request into ours, in HTTP/1.1. Says whether it asks for an upgrade.
+pub fn to_upstream(head: &mut Parts, config: &Config, client: &Client, tenant: Option<&Arc<Tenant>>) -> bool {
+    let (headers, peer, trusted) = (&mut head.headers, client.origin.peer.ip(), client.is_trusted(config));
+    if !trusted && headers.contains_key(X_FORWARDED_FOR) {
+        note_undeclared_proxy(peer);
+    }
     let wants_trailers = tokens(headers, header::TE).any(|coding| coding.eq_ignore_ascii_case("trailers"));
+    let upgrade = headers
+        .get(header::UPGRADE)
+        .filter(|_| head.version == Version::HTTP_11 && is_tunnel(headers))
+        .cloned();
+    let forged = config
+        .identity
+        .tenant_header
+        .as_ref()
+        .filter(|header| !header.from.contains(peer))
+        .map(|header| header.name.as_str());
     // hyper sends `100 Continue` when the body is first read.
-    strip(headers, |name| is_ours(name) || name == "expect" || !trusted && is_forwarding(name));
+    strip(headers, |name| {
+        is_ours(name)
+            || name == "expect"
+            || !trusted && is_forwarding(name)
+            || forged.is_some_and(|forged| name.len() == forged.len() && has_prefix(name, forged))
+    });
     if wants_trailers {
         headers.insert(header::TE, HeaderValue::from_static("trailers"));
     }
-
-    let mut chain = Vec::new();
-    for earlier in headers.get_all(X_FORWARDED_FOR) {
-        chain.extend_from_slice(earlier.as_bytes());
-        chain.extend_from_slice(b", ");
+    let is_upgrade = upgrade.map(|protocol| announce_upgrade(headers, protocol)).is_some();
+    if head.version == Version::HTTP_2 && headers.get_all(header::COOKIE).iter().nth(1).is_some() {
+        let crumbs: Vec<_> = headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        headers.insert(header::COOKIE, value(crumbs.join(&b"; "[..])));
     }
-    chain.extend_from_slice(peer.to_string().as_bytes());
-    headers.insert(X_FORWARDED_FOR, value(chain));
-    headers.entry(X_FORWARDED_PROTO).or_insert(HeaderValue::from_static("http"));
+
+    let chain = headers.get_all(X_FORWARDED_FOR).into_iter().flat_map(|earlier| [earlier.as_bytes(), b", "]);
+    let chain = match chain.flatten().copied().collect::<Vec<_>>() {
+        earlier if earlier.is_empty() => client.address_text().clone(),
+        earlier => value([&earlier, client.address_text().as_bytes()].concat()),
+    };
+    headers.insert(X_FORWARDED_FOR, chain);
+    headers.entry(X_FORWARDED_PROTO).or_insert(HeaderValue::from_static(if client.is_secure {
+        "https"
+    } else {
+        "http"
+    }));
     if let Some(tenant) = tenant {
         headers.insert(X_LIMITER_TENANT, value(tenant.name.as_bytes().to_vec()));
     }
@@ -64,10 +93,29 @@ pub fn to_upstream(head: &mut Parts, config: &Config, peer: IpAddr, tenant: Opti
     if let Some(host) = authority(&head.uri) {
         headers.insert(header::HOST, host);
         head.uri = origin_form(&head.uri);
-    } else if head.version == Version::HTTP_10 && !headers.contains_key(header::HOST) {
-        headers.extend(authority(&config.upstream.uri).map(|host| (header::HOST, host)));
+    } else if head.version != Version::HTTP_11 && !headers.contains_key(header::HOST) {
+        headers.extend(
+            config
+                .upstream
+                .as_ref()
+                .and_then(|upstream| authority(&upstream.endpoint.uri))
+                .map(|host| (header::HOST, host)),
+        );
     }
     head.version = Version::HTTP_11;
+    is_upgrade
+}
+
+/// Turns our request from HTTP/1.1 into HTTP/2.
+pub fn as_http2<B>(request: &mut Request<B>, upstream: &Endpoint) -> Result<(), Failure> {
+    let mut parts = std::mem::take(request.uri_mut()).into_parts();
+    parts.scheme = upstream.uri.scheme().cloned();
+    parts.authority =
+        request.headers_mut().remove(header::HOST).and_then(|host| host.as_bytes().try_into().ok());
+    *request.uri_mut() = Uri::from_parts(parts).map_err(|_| Failure::Malformed)?;
+    *request.version_mut() = Version::HTTP_2;
+    request.headers_mut().remove(header::TRANSFER_ENCODING);
+    Ok(())
 }
 
 /// Turns the upstream's response into ours.
@@ -79,7 +127,13 @@ pub fn to_client(head: &mut http::response::Parts) {
         }
         head.headers.remove(header::CONTENT_LENGTH);
     }
+    let upgrade = (head.status == StatusCode::SWITCHING_PROTOCOLS)
+        .then(|| head.headers.get(header::UPGRADE).cloned())
+        .flatten();
     strip(&mut head.headers, |_| false);
+    if let Some(protocol) = upgrade {
+        announce_upgrade(&mut head.headers, protocol);
+    }
     head.version = Version::HTTP_11;
 }
 
@@ -127,6 +181,45 @@ pub fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &st
 pub fn value(bytes: impl Into<bytes::Bytes>) -> HeaderValue {
     HeaderValue::from_maybe_shared(bytes.into())
         .expect("the text comes from headers, numbers and checked names")
+}
+
+/// An upgrade to another HTTP would carry requests past the limits, so it is ignored.
+fn is_tunnel(headers: &HeaderMap) -> bool {
+    let is_http = |protocol: &str| {
+        ["h2", "http/", "tls/"].iter().any(|start| protocol.to_ascii_lowercase().starts_with(start))
+    };
+    tokens(headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case("upgrade"))
+        && !tokens(headers, header::UPGRADE).any(is_http)
+}
+
+fn announce_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
+    headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+    headers.insert(header::UPGRADE, protocol);
+}
+
+/// Whether a chunked request also had a `Content-Length`. hyper drops that without a trace, and closes the
+/// connection afterwards, so one that is missed here is still forwarded with a single framing.
+fn had_length(head: &Parts, raw: &[u8]) -> bool {
+    let line = format!("{} {} HTTP/1.1", head.method, head.uri);
+    let Some(start) = raw.windows(line.len()).position(|bytes| bytes == line.as_bytes()) else {
+        return false;
+    };
+    let mut headers = [httparse::EMPTY_HEADER; 100];
+    let mut request = httparse::Request::new(&mut headers);
+    let is_complete = request.parse(&raw[start..]).is_ok_and(|status| status.is_complete());
+    is_complete
+        && ["content-length", "transfer-encoding"]
+            .iter()
+            .all(|name| request.headers.iter().any(|header| header.name.eq_ignore_ascii_case(name)))
+}
+
+/// Warns once that a balancer seems to be missing from the configuration.
+fn note_undeclared_proxy(peer: IpAddr) {
+    static SEEN: AtomicU32 = AtomicU32::new(0);
+    const OFTEN: u32 = 10;
+    if SEEN.load(Relaxed) < OFTEN && SEEN.fetch_add(1, Relaxed) == OFTEN - 1 {
+        tracing::warn!(%peer, "a peer keeps sending X-Forwarded-For, which is ignored; if it is your balancer, add it to identity.trusted_proxies");
+    }
 }
 
 fn is_forwarding(name: &str) -> bool {

@@ -4,14 +4,23 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::client::Client;
 
 /// A client's stream, which reports its progress to the connection's timeouts.
 pub struct Watched<'a, S> {
-    pub stream: &'a mut S,
-    pub client: &'a Client,
+    stream: &'a mut S,
+    client: &'a Client,
+    /// What an earlier reader took from the stream and did not use.
+    unread: Bytes,
+}
+
+impl<'a, S> Watched<'a, S> {
+    pub fn new(stream: &'a mut S, client: &'a Client, unread: Bytes) -> Self {
+        Self { stream, client, unread }
+    }
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Watched<'_, S> {
@@ -20,8 +29,12 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<'_, S> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
-        self.client.note_read();
+        let before = buffer.filled().len();
+        match self.unread.len().min(buffer.remaining()) {
+            0 => ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?,
+            length => buffer.put_slice(&self.unread.split_to(length)),
+        }
+        self.client.note_read(&buffer.filled()[before..]);
         Poll::Ready(Ok(()))
     }
 }
@@ -48,10 +61,12 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<'_, S> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+        let flushed = Pin::new(&mut self.stream).poll_flush(cx);
+        self.client.note_flush(flushed.is_pending());
+        flushed
     }
 
-    /// The connection's owner closes it, since it may have to linger first.
+    /// The connection's owner closes it, since it may have to linger first, or go on in another protocol.
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.poll_flush(cx)
     }

@@ -1,6 +1,8 @@
 //! Sending a request to the upstream, and streaming its response back.
 
+mod dial;
 mod link;
+mod pool;
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -9,59 +11,65 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::request::Parts;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use hyper::body::{Body, Frame, Incoming};
-use tokio::time::{Instant, timeout};
+use hyper::client::conn::TrySendError;
+use tokio::time::{Instant, Sleep, sleep, timeout};
 
+pub use self::dial::Stream;
 use self::link::Link;
-pub use self::link::Pool;
+pub use self::pool::Pool;
+use self::pool::Trunk;
 use super::body::{Content, Progress, State, Upload};
 use super::worker::Worker;
 use super::{Failure, headers};
 use crate::clock;
-use crate::config::Config;
+use crate::config::{Config, Protocol, Upstream};
 use crate::logging::warn_throttled;
 
-/// A pooled connection may have been closed just as it was reused. The request then goes again, on a
-/// new connection, if it was never sent or is safe to repeat.
+/// What a request needs of its connection.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    pub grpc: bool,
+    pub upgrade: bool,
+}
+
+type Sent = Result<Response<Content>, TrySendError<Request<Upload>>>;
+
+/// A connection may have been closed just as it was reused. The request then goes once more, on a new
+/// one, if it was never sent or is safe to repeat.
 pub async fn forward(
     worker: &Rc<Worker>,
     config: &Config,
-    head: Parts,
-    upload: Upload,
+    mut request: Request<Upload>,
+    needs: Needs,
 ) -> Result<Response<Content>, Failure> {
-    let progress = upload.progress();
-    let mut request = Request::from_parts(head, upload);
-    let mut pooled = worker.pool.take(config);
+    let upstream = config.upstream.as_ref().ok_or(Failure::UpstreamUnreachable)?;
+    let progress = request.body().progress();
+    let http2 = !needs.upgrade
+        && (upstream.protocol == Protocol::Http2 || upstream.protocol == Protocol::Auto && needs.grpc);
+    if http2 {
+        headers::as_http2(&mut request, &upstream.endpoint)?;
+    }
+    let mut link = if http2 { None } else { worker.pool.idle_link(config) };
+    let mut may_repeat = http2 || link.is_some();
     loop {
-        let mut link = match pooled.take() {
-            Some(link) => link,
-            None => Box::pin(connect(worker, config)).await?,
-        };
         let spare =
-            (link.reused && progress.is_none() && request.method().is_idempotent()).then(|| copy(&request));
-        let patience = config.proxy.response_timeout.0;
-        let sent = link.sender.try_send_request(request);
-        let mut error = match wait(&mut link, pin!(sent), progress.as_deref(), patience).await? {
-            Ok(response) => {
-                let (mut head, body) = response.into_parts();
-                headers::to_client(&mut head);
-                let unfinished = progress.filter(|progress| progress.state.get() != State::Finished);
-                let unfinished =
-                    unfinished.map(|progress| (progress, head.status.is_success().then_some(patience)));
-                let download =
-                    Download { body, link: Some(link), worker: Rc::clone(worker), unfinished, ended: false };
-                return Ok(Response::from_parts(head, Content::Upstream(download)));
-            }
+            (may_repeat && progress.is_none() && request.method().is_idempotent()).then(|| copy(&request));
+        let sent = match link.take() {
+            Some(link) => over_link(worker, config, link, request, needs).await?,
+            None => Box::pin(over_another(worker, config, upstream, request, needs, http2)).await?,
+        };
+        let mut error = match sent {
+            Ok(response) => return Ok(response),
             Err(error) => error,
         };
-        match error.take_message().or(spare) {
-            Some(again) if link.reused => request = again,
-            _ if progress.is_some_and(|progress| progress.state.get() == State::Broken) => {
+        match error.take_message().or(spare).filter(|_| std::mem::take(&mut may_repeat)) {
+            Some(again) => request = again,
+            None if progress.is_some_and(|progress| progress.state.get() == State::Broken) => {
                 return Err(Failure::Malformed);
             }
-            _ => {
+            None => {
                 warn_throttled!(
                     "the upstream broke off a request: {:#}",
                     anyhow::Error::from(error.into_error())
@@ -72,31 +80,97 @@ pub async fn forward(
     }
 }
 
-async fn connect(worker: &Worker, config: &Config) -> Result<Box<Link>, Failure> {
-    let (failure, cause) = match timeout(config.proxy.connect_timeout.0, worker.pool.connect(config)).await {
-        Ok(Ok(link)) => return Ok(link),
-        Ok(Err(error)) => (Failure::UpstreamUnreachable, error.to_string()),
-        Err(_) => (Failure::ConnectTimeout, "no answer within proxy.connect_timeout".into()),
+async fn over_link(
+    worker: &Rc<Worker>,
+    config: &Config,
+    mut link: Box<Link>,
+    request: Request<Upload>,
+    needs: Needs,
+) -> Result<Sent, Failure> {
+    let (progress, patience) = (request.body().progress(), config.proxy.response_timeout.0);
+    let (mut sent, mut timer) =
+        (pin!(link.sender.try_send_request(request)), link.timer.take().expect("an idle link has its timer"));
+    let work = |cx: &mut Context<'_>| {
+        link.drive(cx);
+        // Only driving the link can complete the response, so it needs no waker.
+        sent.as_mut().poll(&mut Context::from_waker(Waker::noop()))
     };
-    warn_throttled!("cannot connect to the upstream {}: {cause}", config.upstream.uri);
-    Err(failure)
+    let (mut head, body) = match wait(timer.as_mut(), work, progress.as_deref(), patience).await? {
+        Ok(response) => response.into_parts(),
+        Err(error) => return Ok(Err(error)),
+    };
+    link.timer = Some(timer);
+    headers::to_client(&mut head);
+    if head.status == StatusCode::SWITCHING_PROTOCOLS {
+        let remains = link.remains.take().filter(|_| needs.upgrade).ok_or(Failure::UpstreamBroke)?;
+        return Ok(Ok(Response::from_parts(head, Content::Switched(Some(remains)))));
+    }
+    let unfinished = progress.filter(|progress| progress.state.get() != State::Finished);
+    let unfinished = unfinished.map(|progress| (progress, head.status.is_success().then_some(patience)));
+    let download = Download {
+        body,
+        link: Some(link),
+        _trunk: None,
+        worker: Rc::clone(worker),
+        unfinished,
+        ended: false,
+    };
+    Ok(Ok(Response::from_parts(head, Content::Upstream(download))))
 }
 
-/// Drives the link until the response's head is there. `patience` runs from the upload's last move.
+/// Over a new HTTP/1.1 connection, or over HTTP/2.
+async fn over_another(
+    worker: &Rc<Worker>,
+    config: &Config,
+    upstream: &Upstream,
+    request: Request<Upload>,
+    needs: Needs,
+    http2: bool,
+) -> Result<Sent, Failure> {
+    if !http2 {
+        return over_link(worker, config, worker.pool.new_link(config, upstream).await?, request, needs)
+            .await;
+    }
+    let (trunk, progress) = (worker.pool.trunk(config, upstream).await?, request.body().progress());
+    let mut sent = pin!(trunk.borrow_mut().try_send_request(request));
+    let sent = wait(
+        pin!(sleep(Duration::ZERO)),
+        |cx| sent.as_mut().poll(cx),
+        progress.as_deref(),
+        config.proxy.response_timeout.0,
+    )
+    .await;
+    if !sent.as_ref().is_ok_and(Result::is_ok) {
+        worker.pool.retire(&trunk);
+    }
+    Ok(sent?.map(|response| {
+        let (mut head, body) = response.into_parts();
+        headers::to_client(&mut head);
+        let download = Download {
+            body,
+            link: None,
+            _trunk: Some(trunk),
+            worker: Rc::clone(worker),
+            unfinished: None,
+            ended: false,
+        };
+        Response::from_parts(head, Content::Upstream(download))
+    }))
+}
+
+/// Runs `work` until the response's head is there. `patience` runs from the upload's last move.
 async fn wait<T>(
-    link: &mut Link,
-    mut response: Pin<&mut impl Future<Output = T>>,
+    mut timer: Pin<&mut Sleep>,
+    mut work: impl FnMut(&mut Context<'_>) -> Poll<T>,
     upload: Option<&Progress>,
     patience: Duration,
 ) -> Result<T, Failure> {
-    link.timer.as_mut().reset(Instant::now() + patience);
+    timer.as_mut().reset(Instant::now() + patience);
     poll_fn(|cx| {
-        link.drive(cx);
-        // Only driving the link can complete the response, so it needs no waker.
-        if let Poll::Ready(result) = response.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        if let Poll::Ready(result) = work(cx) {
             return Poll::Ready(Ok(result));
         }
-        while link.timer.as_mut().poll(cx).is_ready() {
+        while timer.as_mut().poll(cx).is_ready() {
             let stalled = upload.map_or(patience, |upload| (clock::now() - upload.moved_at.get()).into());
             if stalled >= patience {
                 let is_client = upload.is_some_and(|upload| upload.state.get() == State::AwaitingClient);
@@ -106,7 +180,7 @@ async fn wait<T>(
                     Failure::ResponseTimeout
                 }));
             }
-            link.timer.as_mut().reset(Instant::now() + (patience - stalled));
+            timer.as_mut().reset(Instant::now() + (patience - stalled));
         }
         Poll::Pending
     })
@@ -117,6 +191,7 @@ fn copy(request: &Request<Upload>) -> Request<Upload> {
     let mut copy = Request::new(Upload::default());
     *copy.method_mut() = request.method().clone();
     *copy.uri_mut() = request.uri().clone();
+    *copy.version_mut() = request.version();
     *copy.headers_mut() = request.headers().clone();
     copy
 }
@@ -125,6 +200,7 @@ fn copy(request: &Request<Upload>) -> Request<Upload> {
 pub struct Download {
     pub body: Incoming,
     link: Option<Box<Link>>,
+    _trunk: Option<Trunk>,
     worker: Rc<Worker>,
     /// An upload that the response overtook, and how long it may still take if the upstream accepted it.
     unfinished: Option<(Rc<Progress>, Option<Duration>)>,

@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinSet, spawn_local};
 
+use super::client::{Origin, Role};
 use super::upstream::Pool;
 use super::{Failure, Shared, Tally, answers, connection};
 use crate::config::Config;
@@ -19,22 +20,30 @@ use crate::logging::warn_throttled;
 
 /// A handle on the running workers.
 pub struct Workers {
-    stop: oneshot::Sender<()>,
+    stop: watch::Sender<()>,
     /// Closes when the last worker has ended.
     running: mpsc::Receiver<()>,
 }
 
 impl Workers {
-    pub fn start(shared: &Arc<Shared>, listener: std::net::TcpListener) -> Result<Self> {
-        let (stop, stopped) = oneshot::channel();
+    pub fn start(shared: &Arc<Shared>, listeners: Vec<(std::net::TcpListener, Role)>) -> Result<Self> {
+        let (stop, stopped) = watch::channel(());
         let (alive, running) = mpsc::channel(1);
         let (senders, receivers): (Vec<_>, Vec<_>) =
             shared.tallies.iter().map(|_| mpsc::unbounded_channel()).unzip();
-        let mut door = Some((listener, senders, stopped));
+        let mut doors: Vec<_> = listeners
+            .into_iter()
+            .map(|(listener, role)| Door {
+                listener,
+                role,
+                workers: senders.clone(),
+                stopped: stopped.clone(),
+            })
+            .collect();
         for (index, arrivals) in receivers.into_iter().enumerate() {
-            let (shared, door, alive) = (Arc::clone(shared), door.take(), alive.clone());
+            let (shared, doors, alive) = (Arc::clone(shared), std::mem::take(&mut doors), alive.clone());
             crate::threads::spawn(format!("worker-{index}"), move || async move {
-                Worker::new(shared, index).run(door, arrivals).await;
+                Worker::new(shared, index).run(doors, arrivals).await;
                 drop(alive);
             })?;
         }
@@ -50,8 +59,25 @@ impl Workers {
 
 /// A request can hold this without touching a counter that other threads use.
 type LocalConfig = Rc<Arc<Config>>;
-type Arrival = (std::net::TcpStream, SocketAddr);
-type Door = (std::net::TcpListener, Vec<mpsc::UnboundedSender<Arrival>>, oneshot::Receiver<()>);
+type Arrival = (std::net::TcpStream, Origin);
+
+/// A listener, and the workers that it feeds.
+struct Door {
+    listener: std::net::TcpListener,
+    role: Role,
+    workers: Vec<mpsc::UnboundedSender<Arrival>>,
+    stopped: watch::Receiver<()>,
+}
+
+/// Runs hyper's HTTP/2 tasks on the worker's own thread.
+#[derive(Clone)]
+pub struct LocalExecutor;
+
+impl<F: Future + 'static> hyper::rt::Executor<F> for LocalExecutor {
+    fn execute(&self, task: F) {
+        spawn_local(task);
+    }
+}
 
 /// What one thread's connections share.
 pub struct Worker {
@@ -93,15 +119,15 @@ impl Worker {
         })
     }
 
-    async fn run(self: Rc<Self>, door: Option<Door>, mut arrivals: mpsc::UnboundedReceiver<Arrival>) {
+    async fn run(self: Rc<Self>, doors: Vec<Door>, mut arrivals: mpsc::UnboundedReceiver<Arrival>) {
         let mut chores = JoinSet::new();
         chores.spawn_local(Rc::clone(&self).tidy());
-        if let Some(door) = door {
+        for door in doors {
             chores.spawn_local(Rc::clone(&self).accept(door));
         }
-        while let Some((stream, peer)) = arrivals.recv().await {
+        while let Some((stream, origin)) = arrivals.recv().await {
             match TcpStream::from_std(stream) {
-                Ok(stream) => self.serve(stream, peer),
+                Ok(stream) => self.serve(stream, origin),
                 Err(_) => self.tally().connections.down(),
             }
         }
@@ -130,18 +156,20 @@ impl Worker {
         self.tasks.borrow().iter().for_each(|(_, task)| task.wake_by_ref());
     }
 
-    async fn accept(self: Rc<Self>, (listener, workers, mut stopped): Door) {
+    async fn accept(self: Rc<Self>, Door { listener, role, workers, mut stopped }: Door) {
         let listener = TcpListener::from_std(listener).expect("a new runtime has room for one socket");
         loop {
             let accepted = tokio::select! {
                 biased;
-                _ = &mut stopped => return,
+                _ = stopped.changed() => return,
                 accepted = listener.accept() => accepted,
             };
             match accepted {
-                Ok((stream, peer)) => {
-                    self.place(stream, SocketAddr::new(peer.ip().to_canonical(), peer.port()), &workers)
-                }
+                Ok((stream, peer)) => self.place(
+                    stream,
+                    Origin { peer: SocketAddr::new(peer.ip().to_canonical(), peer.port()), role },
+                    &workers,
+                ),
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     warn_throttled!(
@@ -154,12 +182,7 @@ impl Worker {
         }
     }
 
-    fn place(
-        self: &Rc<Self>,
-        stream: TcpStream,
-        peer: SocketAddr,
-        workers: &[mpsc::UnboundedSender<Arrival>],
-    ) {
+    fn place(self: &Rc<Self>, stream: TcpStream, origin: Origin, workers: &[mpsc::UnboundedSender<Arrival>]) {
         let tallies = &self.shared.tallies;
         let most = self.shared.max_connections(&self.config());
         if Tally::sum(tallies, |tally| &tally.connections) >= most.into() {
@@ -167,19 +190,23 @@ impl Worker {
                 "refusing connections: all {most} are in use; proxy.max_connections sets how many"
             );
             self.tally().failures(Failure::TooManyConnections).up();
-            return connection::turn_away(stream, &answers::raw(Failure::TooManyConnections));
+            let is_secure = self.config().tls.is_some() && origin.role == Role::Proxy;
+            return connection::turn_away(
+                stream,
+                &if is_secure { Vec::new() } else { answers::raw(Failure::TooManyConnections) },
+            );
         }
         let index =
             (0..tallies.len()).min_by_key(|&index| tallies[index].connections.get()).unwrap_or(self.index);
         tallies[index].connections.up();
         if index == self.index {
-            self.serve(stream, peer);
-        } else if !stream.into_std().is_ok_and(|stream| workers[index].send((stream, peer)).is_ok()) {
+            self.serve(stream, origin);
+        } else if !stream.into_std().is_ok_and(|stream| workers[index].send((stream, origin)).is_ok()) {
             tallies[index].connections.down();
         }
     }
 
-    fn serve(self: &Rc<Self>, stream: TcpStream, peer: SocketAddr) {
-        spawn_local(connection::serve(Rc::clone(self), stream, peer));
+    fn serve(self: &Rc<Self>, stream: TcpStream, origin: Origin) {
+        spawn_local(connection::serve(Rc::clone(self), stream, origin));
     }
 }

@@ -1,0 +1,130 @@
+//! One worker's connections to the upstream.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use limiter_core::units::Ticks;
+
+use super::dial::dial;
+use super::link::Link;
+use crate::config::{Config, Endpoint, Upstream};
+use crate::proxy::Failure;
+use crate::proxy::body::Upload;
+use crate::proxy::worker::LocalExecutor;
+
+/// In seconds. Many servers close an idle connection after 5, and a request that meets their close is lost.
+const LONGEST_IDLE: u8 = 4;
+/// Streams on one HTTP/2 connection. Servers are meant to allow at least this many.
+const MOST_STREAMS: usize = 100;
+
+/// An HTTP/2 connection. Each stream holds a reference, so their number is the count.
+pub type Trunk = Rc<RefCell<http2::SendRequest<Upload>>>;
+
+#[derive(Default)]
+pub struct Pool {
+    open: RefCell<Open>,
+    /// Lets requests share a new HTTP/2 connection.
+    dialling: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct Open {
+    /// Idle ones. The most recently used is last.
+    #[expect(clippy::vec_box, reason = "a link is large, and moves with every request")]
+    links: Vec<Box<Link>>,
+    trunks: Vec<Trunk>,
+    endpoint: Option<Endpoint>,
+    /// When the configuration that `endpoint` was last compared with was loaded.
+    checked: Ticks,
+    /// Counts the changes of upstream.
+    epoch: u32,
+}
+
+impl Pool {
+    pub fn idle_link(&self, config: &Config) -> Option<Box<Link>> {
+        self.follow(config);
+        std::iter::from_fn(|| self.open.borrow_mut().links.pop())
+            .find_map(|mut link| link.is_usable().then_some(link))
+    }
+
+    pub async fn new_link(&self, config: &Config, upstream: &Upstream) -> Result<Box<Link>, Failure> {
+        let epoch = self.follow(config);
+        dial(config, upstream, false, async |stream| Link::new(stream, epoch).await).await
+    }
+
+    pub fn put(&self, mut link: Box<Link>) {
+        let mut open = self.open.borrow_mut();
+        if link.is_open() && link.epoch == open.epoch {
+            link.idle_seconds = 0;
+            open.links.push(link);
+        }
+    }
+
+    pub async fn trunk(&self, config: &Config, upstream: &Upstream) -> Result<Trunk, Failure> {
+        let epoch = self.follow(config);
+        let has_room =
+            |trunk: &&Trunk| Rc::strong_count(trunk) <= MOST_STREAMS && !trunk.borrow().is_closed();
+        let find = || self.open.borrow().trunks.iter().find(has_room).cloned();
+        if let Some(trunk) = find() {
+            return Ok(trunk);
+        }
+        let _turn = tokio::time::timeout(config.proxy.connect_timeout.0, self.dialling.lock())
+            .await
+            .map_err(|_| Failure::ConnectTimeout)?;
+        if let Some(trunk) = find() {
+            return Ok(trunk);
+        }
+        let mut builder = http2::Builder::new(LocalExecutor);
+        // gRPC servers take pings more often than every five minutes for abuse.
+        builder.timer(TokioTimer::new()).keep_alive_interval(Duration::from_secs(360));
+        // One stream whose client does not read must not use up the whole connection's window.
+        builder
+            .initial_stream_window_size(1 << 20)
+            .initial_connection_window_size((MOST_STREAMS as u32) << 20);
+        let (sender, connection) =
+            dial(config, upstream, true, async |stream| builder.handshake(TokioIo::new(stream)).await)
+                .await?;
+        tokio::task::spawn_local(connection);
+        let (trunk, mut open) = (Rc::new(RefCell::new(sender)), self.open.borrow_mut());
+        if open.epoch == epoch {
+            open.trunks.push(Rc::clone(&trunk));
+        }
+        Ok(trunk)
+    }
+
+    /// Takes no new streams on a connection that has failed one.
+    pub fn retire(&self, trunk: &Trunk) {
+        self.open.borrow_mut().trunks.retain(|other| !Rc::ptr_eq(other, trunk));
+    }
+
+    /// Closes what is dead or spare. Call it once a second.
+    pub fn tidy(&self, config: &Config) {
+        self.follow(config);
+        let mut open = self.open.borrow_mut();
+        open.links.retain_mut(|link| {
+            link.idle_seconds += 1;
+            link.idle_seconds < LONGEST_IDLE && link.is_usable()
+        });
+        open.trunks.retain(|trunk| !trunk.borrow().is_closed());
+        if open.trunks.len() > 1 {
+            open.trunks.pop_if(|trunk| Rc::strong_count(trunk) == 1);
+        }
+    }
+
+    pub fn clear(&self) {
+        self.open.borrow_mut().links.clear();
+    }
+
+    /// Drops the connections to an upstream that a reload has replaced.
+    fn follow(&self, config: &Config) -> u32 {
+        let (mut open, checked) = (self.open.borrow_mut(), config.policy.loaded_at);
+        let endpoint = config.upstream.as_ref().map(|upstream| &upstream.endpoint);
+        if std::mem::replace(&mut open.checked, checked) != checked && open.endpoint.as_ref() != endpoint {
+            *open = Open { endpoint: endpoint.cloned(), checked, epoch: open.epoch + 1, ..Open::default() };
+        }
+        open.epoch
+    }
+}
