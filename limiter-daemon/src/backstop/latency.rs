@@ -3,7 +3,7 @@
 //! Each endpoint has a baseline of its own, so neither a slow endpoint nor a shift towards one looks
 //! like a queue.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 pub const ENDPOINTS: usize = 4096;
 /// An endpoint's first responses only set its baseline.
@@ -41,11 +41,11 @@ pub struct Reading {
 
 pub struct Latency {
     /// Each endpoint's running median, and how many responses it has seen, up to [`APPRENTICESHIP`].
+    /// The last one stands in for those that are new, such as paths with slugs.
     baselines: Vec<(f64, u8)>,
     /// Time, delay and baseline.
     recent: VecDeque<(f64, f64, f64)>,
-    /// Time, caller, and whether it failed.
-    outcomes: VecDeque<(f64, u32, bool)>,
+    outcomes: VecDeque<(f64, Sample)>,
     reading: Reading,
     delay: f64,
 }
@@ -53,7 +53,7 @@ pub struct Latency {
 impl Default for Latency {
     fn default() -> Self {
         let (recent, outcomes, reading) = Default::default();
-        Self { baselines: vec![(f64::MAX, 0); ENDPOINTS], recent, outcomes, reading, delay: 0.0 }
+        Self { baselines: vec![(f64::MAX, 0); ENDPOINTS + 1], recent, outcomes, reading, delay: 0.0 }
     }
 }
 
@@ -62,14 +62,18 @@ impl Latency {
     pub fn read(&mut self, samples: &[Sample], configured: Option<f64>, calm: bool, now: f64) -> Reading {
         let mut fresh = 0;
         for sample in samples {
-            self.outcomes.push_back((now, sample.caller, sample.latency.is_none()));
+            self.outcomes.push_back((now, *sample));
             let Some(latency) = sample.latency else { continue };
-            let (learned, seen) = &mut self.baselines[usize::from(sample.endpoint) % ENDPOINTS];
-            if *seen < APPRENTICESHIP && configured.is_none() {
-                (*learned, *seen) = (learned.min((latency - self.delay).max(latency / 100.0)), *seen + 1);
-                continue;
-            }
-            let baseline = configured.unwrap_or(*learned);
+            let learned =
+                [usize::from(sample.endpoint) % ENDPOINTS, ENDPOINTS].into_iter().find_map(|endpoint| {
+                    let (learned, seen) = &mut self.baselines[endpoint];
+                    if *seen == APPRENTICESHIP {
+                        return Some(*learned);
+                    }
+                    (*learned, *seen) = (learned.min((latency - self.delay).max(latency / 100.0)), *seen + 1);
+                    None
+                });
+            let Some(baseline) = configured.or(learned) else { continue };
             self.recent.push_back((now, latency - baseline, baseline));
             fresh += 1;
         }
@@ -80,14 +84,12 @@ impl Latency {
         }
         self.reading.delays = None;
         if fresh > 0 && self.recent.len() >= SAMPLES / 2 {
-            let mut sorted: Vec<_> =
-                self.recent.iter().map(|&(_, delay, baseline)| (delay, baseline)).collect();
-            sorted.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let (standing, median) = (sorted[sorted.len() / 10].0.max(0.0), sorted[sorted.len() / 2]);
+            let [(quickest, _), (median, baseline)] = self.quantiles([0.1, 0.5]);
+            let standing = quickest.max(0.0);
             (self.reading.delays, self.reading.baseline, self.delay) =
-                (Some((standing, median.0)), median.1, standing);
-            self.reading.spread += 0.02 * (median.0 - sorted[sorted.len() / 10].0 - self.reading.spread);
-            self.learn(samples, calm && standing < median.1 / 4.0);
+                (Some((standing, median)), baseline, standing);
+            self.reading.spread += 0.02 * (median - quickest - self.reading.spread);
+            self.learn(samples, calm && standing < baseline / 4.0);
         }
         self.reading.failing = self.failing(samples.len(), now);
         self.reading
@@ -96,6 +98,24 @@ impl Latency {
     /// Accepts the present response times as the usual ones.
     pub fn rebase(&mut self) {
         *self = Self { outcomes: std::mem::take(&mut self.outcomes), ..Self::default() };
+    }
+
+    /// Recent delays, each with its baseline. A response weighs as much as its baseline, up to a
+    /// typical one, so that instant ones from a cache cannot hide the queue.
+    fn quantiles(&self, quantiles: [f64; 2]) -> [(f64, f64); 2] {
+        let mut sorted: Vec<_> = self.recent.iter().map(|&(_, delay, baseline)| (delay, baseline)).collect();
+        sorted.sort_by(|a, b| a.1.total_cmp(&b.1));
+        let heaviest = sorted[sorted.len() / 2].1.max(0.05);
+        sorted.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let total: f64 = sorted.iter().map(|sample| sample.1.min(heaviest)).sum();
+        quantiles.map(|quantile| {
+            let mut left = total * quantile;
+            let is_past = |sample: &&(f64, f64)| {
+                left -= sample.1.min(heaviest);
+                left < 0.0
+            };
+            *sorted.iter().find(is_past).unwrap_or(&sorted[0])
+        })
     }
 
     fn learn(&mut self, samples: &[Sample], unqueued: bool) {
@@ -115,11 +135,19 @@ impl Latency {
         {
             self.outcomes.pop_front();
         }
+        let all = || self.outcomes.iter().map(|(_, sample)| sample);
+        if all().all(|sample| sample.latency.is_some()) {
+            return 0.0;
+        }
+        // An endpoint that always fails is broken, not overloaded.
+        let working: HashSet<_> =
+            all().filter(|sample| sample.latency.is_some()).map(|sample| sample.endpoint).collect();
+        let judged = || all().filter(|sample| working.contains(&sample.endpoint) || working.is_empty());
         let mut failed: Vec<_> =
-            self.outcomes.iter().filter(|outcome| outcome.2).map(|outcome| outcome.1).collect();
+            judged().filter(|sample| sample.latency.is_none()).map(|sample| sample.caller).collect();
         failed.sort_unstable();
         let Some(worst) = failed.chunk_by(u32::eq).max_by_key(|failures| failures.len()) else { return 0.0 };
-        let others = self.outcomes.iter().filter(|outcome| outcome.1 != worst[0]).count();
+        let others = judged().filter(|sample| sample.caller != worst[0]).count();
         (failed.len() - worst.len()) as f64 / others.max(2 * SAMPLES) as f64
     }
 }

@@ -56,6 +56,7 @@ pub struct Allowed {
 
 struct Suspicion {
     since: f64,
+    first: f64,
     /// The highest delay, and when it was seen.
     high: (f64, f64),
     highs: u32,
@@ -71,6 +72,8 @@ struct Cut {
     delay: (f64, f64),
     /// The start of the present pressure, and its size then.
     trial: Option<(f64, f64)>,
+    /// As of the last response.
+    is_queued: bool,
     last_pressure: f64,
     /// When the cut last held anything back.
     last_needed: f64,
@@ -116,6 +119,7 @@ impl Upstream {
                 cruise,
                 delay: (0.0, now),
                 trial: None,
+                is_queued: false,
                 last_pressure: now,
                 last_needed: now,
                 unrelieved: false,
@@ -145,21 +149,33 @@ impl Upstream {
             self.latency.rebase();
             return None;
         }
-        let (delay, _) = reading.delays?;
+        let (delay, median) = reading.delays?;
         if delay < if configured { f64::MIN_POSITIVE } else { LEAST_DELAY } {
             self.suspicion = None;
             return None;
         }
-        let suspicion = self.suspicion.get_or_insert(Suspicion { since: now, high: (delay, now), highs: 0 });
-        if delay < suspicion.high.0 / 2.0 {
-            *suspicion = Suspicion { since: now, high: (delay, now), highs: 0 };
+        let suspicion = self.suspicion.get_or_insert(Suspicion {
+            since: now,
+            first: delay,
+            high: (delay, now),
+            highs: 0,
+        });
+        // A queue under overload never shrinks. A long delay that does is just how the upstream answers now.
+        if !configured && delay < suspicion.high.0 * 0.75 {
+            if suspicion.high.0 - delay > 2.0 * reading.baseline && median - delay > 0.4 * delay {
+                self.latency.rebase();
+            }
+            self.suspicion = None;
+            return None;
         }
         // Past a configured latency, the operator has said that standing still is too slow as well.
         if (configured || delay > suspicion.high.0 * 1.1 + 0.002) && now - suspicion.high.1 >= HIGH_SPACING {
             (suspicion.high, suspicion.highs) = ((delay, now), suspicion.highs + 1);
         }
-        let (since, is_certain) =
-            (suspicion.since, suspicion.highs >= HIGHS && (configured || delay > reading.baseline));
+        // In a queue all wait about as long, and ever longer. Slower requests of mixed lengths do neither.
+        let is_queue = delay > reading.baseline.max(2.0 * suspicion.first)
+            && median - delay < (0.4 * delay).max(reading.baseline);
+        let (since, is_certain) = (suspicion.since, suspicion.highs >= HIGHS && (configured || is_queue));
         is_certain.then_some(since)
     }
 
@@ -171,7 +187,11 @@ impl Upstream {
         }
         // The median delay at which nearly every request waits less than it takes.
         let target = (baseline / 16.0).max(reading.spread.min(baseline) / 3.0).max(0.0005);
-        let is_queued = reading.delays.is_some_and(|(standing, _)| standing > (baseline / 4.0).max(0.003));
+        cut.is_queued = reading.delays.map_or(
+            cut.is_queued && now - cut.delay.1 < 1.0 + 2.0 * (cut.delay.0 + baseline),
+            |(standing, _)| standing > (baseline / 4.0).max(0.003),
+        );
+        let is_queued = cut.is_queued;
         if is_queued || failing {
             let fading = (-seconds / 0.7).exp();
             cut.saturated = (cut.saturated.0 * fading + traffic.answered, cut.saturated.1 * fading + seconds);
@@ -231,6 +251,8 @@ impl Cut {
             self.trial = Some((now, size));
             return false;
         }
-        now - since > TRIAL + 2.0 * self.delay.0
+        // An upstream with a queue goes on answering at its capacity, however little is admitted.
+        let answers_fell = self.saturated.0 / self.saturated.1 < 0.6 * self.peak_capacity;
+        (failing || answers_fell) && now - since > TRIAL + 2.0 * self.delay.0
     }
 }

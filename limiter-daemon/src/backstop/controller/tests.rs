@@ -24,10 +24,21 @@ struct Flow {
     /// Time that the endpoint takes without holding a worker.
     extra: f64,
     fails: bool,
+    /// Whether it needs no worker at all.
+    cached: bool,
 }
 
 fn flow(priority: Priority, limit: u32, per_second: f64, during: Range<f64>) -> Flow {
-    Flow { priority, limit, per_second, during, endpoint: priority as u16, extra: 0.0, fails: false }
+    Flow {
+        priority,
+        limit,
+        per_second,
+        during,
+        endpoint: priority as u16,
+        extra: 0.0,
+        fails: false,
+        cached: false,
+    }
 }
 
 struct World {
@@ -105,7 +116,9 @@ impl World {
             let mut latency = None;
             if outcome == Outcome::Admitted {
                 let worker = free_at[..(self.workers)(now)].iter_mut().min_by(|a, b| a.total_cmp(b)).unwrap();
-                if *worker - now < self.longest_queue && !flow.fails {
+                if flow.cached {
+                    latency = Some(0.0005 + flow.extra * (0.2 + random.f64()));
+                } else if *worker - now < self.longest_queue && !flow.fails {
                     *worker =
                         worker.max(now) + self.service * (1.0 + self.jitter * (2.0 * random.f64() - 1.0));
                     latency = Some(*worker - now + flow.extra);
@@ -304,6 +317,20 @@ fn nothing_is_shed_without_real_pressure() {
         ("a shift to a slow endpoint", vec![usual(0.0..10.0), slow(9, 10.0..20.0), usual(20.0..99.0)]),
         ("a shift within an endpoint", vec![usual(0.0..10.0), slow(0, 10.0..20.0), usual(20.0..99.0)]),
         (
+            "a shift to mixed lengths",
+            [(0.0, 0.0..10.0), (0.4, 10.0..99.0)]
+                .map(|(extra, during)| Flow { cached: true, extra, per_second: 60.0, ..usual(during) })
+                .into(),
+        ),
+        (
+            "a broken endpoint",
+            vec![
+                usual(0.0..99.0),
+                Flow { fails: true, ..slow(9, 5.0..99.0) },
+                Flow { fails: true, ..slow(9, 5.0..99.0) },
+            ],
+        ),
+        (
             "one tenant fails",
             vec![Flow { per_second: 30.0, ..usual(0.0..99.0) }, Flow { fails: true, ..usual(5.0..99.0) }],
         ),
@@ -368,4 +395,42 @@ fn the_brake_and_the_capacity_keep_what_they_say() {
     let run = World { flows: overload(), workers: |_| 512, input: capacity, ..World::default() }.run(35.0);
     let figures = (run.throughput(7.0..35.0), run.served(2, 7.0..35.0));
     assert!((figures.0 - 1500.0).abs() < 30.0 && figures.1 > 0.99, "{figures:?}");
+}
+
+#[test]
+fn the_queue_is_found_and_drained_in_awkward_traffic() {
+    let scaled = |by: f64| {
+        overload()
+            .into_iter()
+            .map(|flow| Flow { per_second: flow.per_second * by, ..flow })
+            .collect::<Vec<_>>()
+    };
+    let cached = Flow { cached: true, endpoint: 9, ..flow(Critical, 9000, 400.0, 0.0..99.0) };
+    let slugs = (0..3000).map(|slug| Flow { endpoint: 10 + slug, ..flow(Low, 100, 0.7, 5.0..99.0) });
+    for (name, world) in [
+        (
+            "four workers in step",
+            World { flows: scaled(0.125), workers: |_| 4, jitter: 0.0, ..World::default() },
+        ),
+        (
+            "half a second each",
+            World { flows: scaled(0.125), workers: |_| 50, service: 0.5, ..World::default() },
+        ),
+        ("a cache beside it", World { flows: [overload(), vec![cached]].concat(), ..World::default() }),
+        (
+            "slugs",
+            World {
+                flows: [flow(Critical, 900, 60.0, 0.0..99.0)].into_iter().chain(slugs).collect(),
+                ..World::default()
+            },
+        ),
+    ] {
+        let run = world.run(35.0);
+        let figures = (
+            run.served(0, 0.0..35.0),
+            run.p99(0, 15.0..35.0) / world.service,
+            run.throughput(15.0..35.0) * world.service / (world.workers)(0.0) as f64,
+        );
+        assert!(figures.0 == 1.0 && figures.1 < 4.0 && figures.2 > 0.85, "{name}: {figures:?}");
+    }
 }
