@@ -32,7 +32,12 @@ row! {
         generation: u32,
         /// The outcome times four, plus the priority.
         outcome: u32,
-        _reserved: u32[5],
+        /// The server's address, folded. A hold needs it to match, which a ticket does not.
+        server: u32,
+        /// Until when a new request ignores the last `Retry-After`. Odd if the proxy has marked it a flood.
+        retry_at: u64,
+        /// Until when its data is dropped. After that it flows until the proxy arms it again.
+        held_until: u64,
     }
 }
 
@@ -45,6 +50,9 @@ row! {
 
 /// How far behind a retransmission can lie, in bytes. Further back, the mark is another connection's.
 const RETRANSMIT_WINDOW: u32 = 1 << 24;
+
+/// With TCP's back-off, the first retransmission after this comes about 1.4 s after the request.
+const HOLD: Ticks = Ticks::SECOND;
 
 const IDLE: u64 = 0;
 const DECIDING: u64 = 1;
@@ -67,6 +75,12 @@ impl Address {
     #[inline(always)]
     pub const fn is(self, other: Self) -> bool {
         (self.0[0] ^ other.0[0]) | (self.0[1] ^ other.0[1]) == 0
+    }
+
+    #[inline(always)]
+    const fn folded(self) -> u32 {
+        let half = self.0[0] ^ self.0[1];
+        (half ^ half >> 32) as u32
     }
 
     #[inline(always)]
@@ -115,6 +129,17 @@ pub struct Ticket {
     pub issued_at: Ticks,
 }
 
+/// Whether a connection's data may be dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Watch {
+    Free,
+    /// A request that the kernel would refuse starts a hold. If `marked`, so does one that it cannot read.
+    Armed {
+        marked: bool,
+    },
+    Held,
+}
+
 /// The kernel program's side.
 impl Connection {
     /// Notes a SYN, so that the sequence numbers of an earlier connection do not hide this one's.
@@ -122,6 +147,40 @@ impl Connection {
     pub fn open(&self, flow: Flow, first_sequence: u32) {
         if self.state.load() == flow.0 | IDLE {
             self.next_sequence.store(first_sequence);
+            self.disarm();
+        }
+    }
+
+    /// `now` is called only for a connection that the proxy has armed.
+    #[inline(always)]
+    pub fn watch(&self, flow: Flow, server: Address, now: impl FnOnce() -> Option<Ticks>) -> Watch {
+        let retry_at = self.retry_at.load();
+        if retry_at == 0 || self.state.load() & !PHASE != flow.0 || self.server.load() != server.folded() {
+            return Watch::Free;
+        }
+        let Some(now) = now() else { return Watch::Free };
+        match self.held_until.load() {
+            0 if now.0 < retry_at => Watch::Armed { marked: retry_at & 1 == 1 },
+            0 => Watch::Free,
+            until if now.0 < until => Watch::Held,
+            _ => Watch::Free,
+        }
+    }
+
+    #[inline(always)]
+    pub fn hold(&self, now: Ticks) {
+        self.held_until.store((now + HOLD).0);
+    }
+
+    /// Ends the watch, and says what came of it.
+    #[inline(always)]
+    pub fn disarm(&self) -> Watch {
+        let (retry_at, held_until) = (self.retry_at.load(), self.held_until.load());
+        self.retry_at.store(0);
+        match (retry_at, held_until) {
+            (0, _) => Watch::Free,
+            (_, 0) => Watch::Armed { marked: retry_at & 1 == 1 },
+            _ => Watch::Held,
         }
     }
 
@@ -139,6 +198,9 @@ impl Connection {
             if (1..RETRANSMIT_WINDOW).contains(&seen.wrapping_sub(sequence)) {
                 return false;
             }
+        }
+        if state & PHASE == IDLE && state != flow.0 {
+            self.disarm();
         }
         let entered = state & PHASE == IDLE && self.state.replace(state, flow.0 | DECIDING);
         if entered {
@@ -178,10 +240,20 @@ impl Connection {
             } else if state != flow.0 | TICKET && state & PHASE != IDLE {
                 break;
             } else if self.state.replace(state, flow.0 | BUSY) {
+                if state & !PHASE != flow.0 {
+                    self.disarm();
+                }
                 return Ok((state & PHASE == TICKET).then(|| self.ticket()));
             }
         }
         Err(Taken)
+    }
+
+    /// Lets the kernel hold the connection if it sends again before `retry_at`. The slot must be busy.
+    pub fn arm(&self, server: Address, retry_at: Ticks, marked: bool) {
+        self.server.store(server.folded());
+        self.held_until.store(0);
+        self.retry_at.store(retry_at.0 & !1 | u64::from(marked));
     }
 
     pub fn end(&self, flow: Flow) {

@@ -9,6 +9,7 @@
 #[macro_use]
 pub mod shared;
 
+pub mod addresses;
 pub mod bucket;
 pub mod connection;
 pub mod decision;

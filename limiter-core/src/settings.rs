@@ -70,5 +70,8 @@ row! {
         pub unknown_tokens: u64,
         /// Requests left to the proxy because the bucket could not be charged here.
         pub undecided: u64,
+        /// Dropped: the data of held connections, and the SYNs of limited addresses.
+        pub held_packets: u64,
+        pub dropped_syns: u64,
     }
 }

@@ -50,6 +50,8 @@ pub struct Decision {
     /// `None` if the table had no room, and the request went uncounted.
     pub account: Option<Arc<Account>>,
     pub at: Ticks,
+    /// In seconds; 0 for an admitted request.
+    pub retry_after: u64,
     /// Held for as long as an admitted request is in flight.
     pub seat: Option<Seat>,
     /// The caller's `max_in_flight`, if that is why it is refused.
@@ -83,9 +85,25 @@ impl Admission {
         let plan = caller.plan(policy, class);
         let charge = Charge { priority: charge.priority.min(plan.max_priority), ..charge };
         let (limit, _) = caller.limit(policy, class);
-        let decision = |outcome, by, budget, account, seat: Option<Seat>| {
+        let decision = |outcome, by, budget: Budget, account, seat: Option<Seat>| {
             let seat = seat.filter(|_| outcome == Outcome::Admitted);
-            Decision { outcome, by, class, charge, budget, account, at: now, seat, full_house: None }
+            let retry_after = match outcome {
+                Outcome::Admitted => 0,
+                Outcome::Quota => budget.wait.ceil_secs().max(1),
+                Outcome::Shed => fastrand::u64(1..=3),
+            };
+            Decision {
+                outcome,
+                by,
+                class,
+                charge,
+                budget,
+                account,
+                retry_after,
+                at: now,
+                seat,
+                full_house: None,
+            }
         };
         let Some(account) = self.ledger.account(caller, policy.class(class), limit, now) else {
             self.refund(ticket);

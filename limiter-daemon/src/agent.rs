@@ -108,6 +108,7 @@ impl Agent {
             config,
             backstop: Backstop::start(workers, wiring)?,
             identities: Default::default(),
+            holds: Default::default(),
             admission: Admission::new(tables, rows, fleet),
             bridge: kernel.as_ref().ok().map(|kernel| kernel.bridge),
             tallies: (0..workers).map(|_| Tally::default()).collect(),
@@ -216,6 +217,7 @@ async fn keep_beating(shared: Arc<Shared>) {
     loop {
         tokio::time::sleep(BEAT).await;
         beat(&shared);
+        shared.holds.review();
     }
 }
 

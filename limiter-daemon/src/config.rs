@@ -34,6 +34,7 @@ pub struct Config {
     /// For the upstream and the identity services.
     pub trust: rustls::ClientConfig,
     pub proxy: Proxy,
+    pub holds: Holds,
     pub backstop: Backstop,
     pub identity: Identity,
     pub responses: Responses,
@@ -178,6 +179,7 @@ impl Config {
             tls,
             trust,
             proxy: main.proxy,
+            holds: main.holds,
             backstop: main.backstop,
             path,
             identity: main.identity,

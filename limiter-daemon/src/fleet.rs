@@ -17,9 +17,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use anyhow::Result;
-use limiter_core::bucket::Bucket;
-use limiter_core::decision::{Conditions, Outcome, Verdict, decide};
-use limiter_core::units::{Charge, Limit, Priority, Rate, Ticks};
+
+use limiter_core::decision::{Outcome, Verdict};
+use limiter_core::units::Ticks;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot, watch};
@@ -29,13 +29,14 @@ use self::protocol::{Notice, Rules, Urgency, Waiter};
 pub use self::roll::Card;
 pub use self::store::Store;
 use crate::ledger::Account;
+use crate::meter::{Meter, Pace};
 use crate::orders::Orders;
 use crate::tables::Tables;
 use crate::{clock, config};
 
 /// How many anonymous requests a second may wait for Redis on one host. The rest are decided from the
 /// replica, so that a flood of addresses cannot crowd out the tenants' reports.
-const ANONYMOUS_WAITS: u32 = 500;
+const ANONYMOUS_WAITS: Pace = Pace::per_second(500, 500);
 
 type Waiting = oneshot::Sender<Verdict>;
 type Post = (Arc<Account>, Notice<Waiting>, Ticks);
@@ -52,7 +53,7 @@ pub struct Fleet {
     wake: Notify,
     /// With the reason for being degraded.
     link: watch::Sender<(Link, Option<String>)>,
-    anonymous_waits: Bucket,
+    anonymous_waits: Meter,
     counts: Counts,
     leaving: AtomicBool,
     left: Notify,
@@ -125,14 +126,11 @@ impl Fleet {
             inbox: Mutex::default(),
             wake: Notify::new(),
             link: watch::Sender::default(),
-            anonymous_waits: Bucket::default(),
+            anonymous_waits: Meter::default(),
             counts: Counts::default(),
             leaving: AtomicBool::new(false),
             left: Notify::new(),
         });
-        let waits =
-            Rate::new(ANONYMOUS_WAITS, Ticks::SECOND).and_then(|rate| Limit::new(rate, ANONYMOUS_WAITS));
-        fleet.anonymous_waits.assign(0, waits.expect("the figures are valid"), 1, now, now);
         let own = Arc::clone(&fleet);
         crate::threads::spawn("fleet".into(), move || async move {
             shell::run(Arc::clone(&own), store, tables, orders).await;
@@ -165,11 +163,8 @@ impl Fleet {
 
     /// Lets Redis decide a request. `None` if it did not within `max_wait`.
     pub async fn ask(&self, account: &Arc<Account>, cost: u32, now: Ticks) -> Option<Verdict> {
-        if account.caller.tenant().is_none() {
-            let one = Charge { cost: 1, priority: Priority::Normal };
-            decide(&self.anonymous_waits, 1, one, Conditions::calm(now))
-                .ok()
-                .filter(|verdict| verdict.outcome == Outcome::Admitted)?;
+        if account.caller.tenant().is_none() && !self.anonymous_waits.take(ANONYMOUS_WAITS, now) {
+            return None;
         }
         let (waiter, mut answer) = oneshot::channel();
         self.post(account, Notice::Waiting(cost, waiter), now);

@@ -39,6 +39,8 @@ pub struct Counts {
     pub unread_heads: u64,
     pub unknown_tokens: u64,
     pub undecided: u64,
+    pub held_packets: u64,
+    pub dropped_syns: u64,
 }
 
 impl Kernel {
@@ -88,13 +90,15 @@ impl Kernel {
 
     pub fn counts(&self) -> Counts {
         let mut counts = Counts::default();
-        for &[tickets, unread_heads, unknown_tokens, undecided] in
+        for &[tickets, unread_heads, unknown_tokens, undecided, held_packets, dropped_syns] in
             self.counters.get(&0, 0).iter().flat_map(|cpus| cpus.iter())
         {
             counts.tickets += tickets;
             counts.unread_heads += unread_heads;
             counts.unknown_tokens += unknown_tokens;
             counts.undecided += undecided;
+            counts.held_packets += held_packets;
+            counts.dropped_syns += dropped_syns;
         }
         counts
     }

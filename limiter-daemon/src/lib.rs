@@ -14,6 +14,7 @@ pub mod identity;
 pub mod kernel;
 pub mod ledger;
 pub mod logging;
+pub mod meter;
 pub mod orders;
 pub mod policy;
 pub mod proxy;

@@ -10,6 +10,7 @@ mod connection;
 mod exchange;
 mod forward_auth;
 mod headers;
+mod holds;
 mod judge;
 mod socket;
 mod tally;
@@ -26,6 +27,7 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 pub use self::answers::Failure;
 pub use self::client::Role;
+pub use self::holds::Holds;
 pub use self::tally::Tally;
 pub use self::worker::Workers;
 use crate::admission::Admission;
@@ -40,6 +42,7 @@ pub struct Shared {
     pub backstop: Arc<Backstop>,
     pub admission: Admission,
     pub identities: Identities,
+    pub holds: Holds,
     pub bridge: Option<&'static Bridge>,
     /// One for each worker.
     pub tallies: Box<[Tally]>,

@@ -1,8 +1,9 @@
 //! What happens to one frame.
 
-use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
-use limiter_core::connection::{Address, Flow, SLOTS_PER_PAGE, Ticket};
-use limiter_core::decision::{Undecided, decide};
+use aya_ebpf::helpers::generated::{bpf_ktime_get_coarse_ns, bpf_ktime_get_ns};
+use limiter_core::addresses;
+use limiter_core::connection::{Address, Flow, SLOTS_PER_PAGE, Ticket, Watch};
+use limiter_core::decision::{Outcome, Undecided, decide};
 use limiter_core::routes::Automaton;
 use limiter_core::scan::scan;
 use limiter_core::settings::{Counters, Settings};
@@ -11,7 +12,8 @@ use limiter_core::tokens::Fingerprint;
 use limiter_core::units::{Charge, Priority, Ticks};
 
 use crate::maps::{
-    Buckets, Connections, CpuCounters, CpuScratch, Pages, RouteEdges, RouteNodes, SettingsTable, Tokens,
+    Buckets, Connections, CpuCounters, CpuScratch, Pages, Reconnectors, RouteEdges, RouteNodes,
+    SettingsTable, Tokens,
 };
 use crate::packet::{Frame, Segment};
 
@@ -37,67 +39,95 @@ fn try_inspect(frame: &impl Frame) -> Option<Action> {
     }
     let flow = Flow::new(settings.flow_seed.load(), segment.source, segment.source_port);
     let connection = Connections.row(flow.slot())?;
+    // The coarse clock is quicker to read, and lags by a few milliseconds. Drops only need that one.
+    // SAFETY: the helper takes no arguments.
+    let roughly_now = || {
+        Some(Ticks::from_nanos(unsafe { bpf_ktime_get_coarse_ns() })).filter(|&now| settings.is_alive(now))
+    };
     if segment.flags & Segment::SYN != 0 {
         connection.open(flow, segment.sequence.wrapping_add(1));
-        return None;
+        let key = addresses::key(settings.flow_seed.load(), segment.source);
+        let admitted = Reconnectors.row(key as u32 % addresses::ROWS)?.admits(key, roughly_now()?);
+        return (!admitted).then(|| counted(Action::Drop, |counters| &counters.dropped_syns));
     }
+    let watch = if segment.flags & Segment::FIN == 0 {
+        connection.watch(flow, segment.destination, roughly_now)
+    } else {
+        Watch::Free
+    };
+    if watch == Watch::Held {
+        return Some(counted(Action::Drop, |counters| &counters.held_packets));
+    }
+
     // SAFETY: the helper takes no arguments.
-    let now = Ticks::from_nanos(unsafe { bpf_ktime_get_ns() });
-    if !settings.is_alive(now) || !connection.receive(flow, segment.sequence, segment.length) {
-        return None;
-    }
-    match read_and_decide(frame, &segment, settings, now) {
-        Some(ticket) => {
-            connection.issue(flow, ticket);
-            let page = Pages.row(flow.slot() / SLOTS_PER_PAGE)?;
-            if page.ticketed.load() == 0 {
-                page.ticketed.store(1);
+    let now = Some(Ticks::from_nanos(unsafe { bpf_ktime_get_ns() })).filter(|&now| settings.is_alive(now))?;
+    let mut is_flood = watch == Watch::Armed { marked: true };
+    if connection.receive(flow, segment.sequence, segment.length) {
+        match read_and_decide(frame, &segment, settings, now) {
+            Ok(ticket) if watch == Watch::Free || ticket.verdict.outcome == Outcome::Admitted => {
+                connection.issue(flow, ticket);
+                let page = Pages.row(flow.slot() / SLOTS_PER_PAGE)?;
+                if page.ticketed.load() == 0 {
+                    page.ticketed.store(1);
+                }
+                return Some(counted(Action::Pass, |counters| &counters.tickets));
             }
+            Ok(_) => is_flood = true,
+            Err(Abstention::MayPass) => is_flood = false,
+            Err(Abstention::Unknown) => {}
         }
-        None => connection.abstain(flow),
+        connection.abstain(flow);
     }
-    Some(Action::Pass)
+    is_flood.then(|| {
+        connection.hold(now);
+        counted(Action::Drop, |counters| &counters.held_packets)
+    })
+}
+
+#[derive(Clone, Copy)]
+enum Abstention {
+    /// The request or its caller is beyond the program.
+    Unknown,
+    /// The proxy may well admit it.
+    MayPass,
 }
 
 #[inline(always)]
-fn read_and_decide(frame: &impl Frame, segment: &Segment, settings: &Settings, now: Ticks) -> Option<Ticket> {
-    if settings.policy_seed.load() == 0 {
-        return None;
-    }
-    let scratch = CpuScratch.row(0)?;
+fn read_and_decide(
+    frame: &impl Frame,
+    segment: &Segment,
+    settings: &Settings,
+    now: Ticks,
+) -> Result<Ticket, Abstention> {
+    use Abstention::{MayPass, Unknown};
+    let scratch = CpuScratch.row(0).filter(|_| settings.policy_seed.load() != 0).ok_or(Unknown)?;
     let routes = Automaton { nodes: &RouteNodes, edges: &RouteEdges, edge_mask: settings.edge_mask.load() };
-    let Some(head) = scratch.with_copy(frame, segment, || scan(scratch, &scratch.cursor, settings, &routes))
-    else {
-        return count(|counters| &counters.unread_heads);
-    };
-    let cost = head.route.cost.load();
-    if cost == 0 {
-        return None;
-    }
+    let head = scratch.with_copy(frame, segment, || scan(scratch, &scratch.cursor, settings, &routes));
+    let head = head.ok_or_else(|| counted(Unknown, |counters| &counters.unread_heads))?;
+    let cost = Some(head.route.cost.load()).filter(|&cost| cost != 0).ok_or(MayPass)?;
     let fingerprint = Fingerprint::new(settings, head.credentials, head.route.class.load(), segment.source);
-    let Some(token) = fingerprint.look_up(&Tokens, now) else {
-        return count(|counters| &counters.unknown_tokens);
-    };
+    let token = fingerprint
+        .look_up(&Tokens, now)
+        .ok_or_else(|| counted(Unknown, |counters| &counters.unknown_tokens))?;
     let charge =
         Charge { cost, priority: Priority::from_bits(head.route.priority.load()).min(token.max_priority) };
     let Some(bucket) = Buckets.row(token.bucket.slot) else {
         aya_log_ebpf::warn!(frame, "a learned token names bucket {}, outside the table", token.bucket.slot);
-        return None;
+        return Err(MayPass);
     };
     match decide(bucket, token.bucket.generation, charge, settings.conditions(charge.priority, now)) {
-        Ok(verdict) => {
-            count::<()>(|counters| &counters.tickets);
-            Some(Ticket { bucket: token.bucket, charge, verdict, issued_at: now })
+        Ok(verdict) => Ok(Ticket { bucket: token.bucket, charge, verdict, issued_at: now }),
+        Err(Undecided::Reassigned) => Err(counted(MayPass, |counters| &counters.unknown_tokens)),
+        Err(Undecided::Contended | Undecided::NoAllowance) => {
+            Err(counted(MayPass, |counters| &counters.undecided))
         }
-        Err(Undecided::Reassigned) => count(|counters| &counters.unknown_tokens),
-        Err(Undecided::Contended | Undecided::NoAllowance) => count(|counters| &counters.undecided),
     }
 }
 
-/// Counts an event. Always `None`, so that it can be returned.
 #[inline(always)]
-fn count<T>(counter: impl FnOnce(&Counters) -> &Word<u64>) -> Option<T> {
-    let counter = counter(CpuCounters.row(0)?);
-    counter.store(counter.load().wrapping_add(1));
-    None
+fn counted<T>(result: T, counter: impl FnOnce(&Counters) -> &Word<u64>) -> T {
+    if let Some(counter) = CpuCounters.row(0).map(counter) {
+        counter.store(counter.load().wrapping_add(1));
+    }
+    result
 }

@@ -70,6 +70,7 @@ pub struct Segment {
 }
 
 impl Segment {
+    pub const FIN: u8 = 0x01;
     pub const SYN: u8 = 0x02;
     pub const RST: u8 = 0x04;
 

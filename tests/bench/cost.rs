@@ -5,13 +5,16 @@ use crate::table::{self, in_turn, spread};
 use crate::wrk::{self, Load};
 use crate::{Options, peers};
 
+/// A held flood gets too few answers to time one.
+const NO_HOLDS: &str = "holds.enabled = false";
+
 pub fn run(options: &Options) {
     let rig = Rig::new();
     let contenders = [
-        peers::limiter(&rig, "limiter", "", ""),
+        peers::limiter(&rig, "limiter", NO_HOLDS, ""),
         peers::limiter(&rig, "limiter, kernel program off", "kernel.mode = \"off\"", ""),
         peers::nginx(&rig, ""),
-        peers::haproxy(&rig, "HAProxy stick table", "deny deny_status 429"),
+        peers::haproxy(&rig, "HAProxy stick table", "deny deny_status 429", ""),
     ];
     let measure = |path, key| {
         in_turn(&contenders, options.rounds, |peer| {

@@ -4,6 +4,7 @@ mod backstop;
 mod cost;
 mod features;
 mod fleet;
+mod floods;
 mod peers;
 mod program;
 mod rig;
@@ -37,6 +38,8 @@ enum Section {
     Fleet,
     /// Three times the upstream's capacity, with the backstop and without
     Backstop,
+    /// A good tenant beside each kind of flood
+    Floods,
 }
 
 fn main() {
@@ -51,6 +54,7 @@ fn main() {
                 Section::Features => features::run(&options),
                 Section::Fleet => fleet::run(),
                 Section::Backstop => backstop::run(),
+                Section::Floods => floods::run(&options),
             });
         });
     }

@@ -13,6 +13,8 @@ use crate::rig::{self, GATEWAY, Rig, UPSTREAM};
 pub struct Contender {
     pub name: String,
     pub port: u16,
+    /// For HTTP/2 without TLS.
+    pub http2_port: u16,
     pub agent: Option<Agent>,
     _servers: Box<dyn Any>,
 }
@@ -40,7 +42,13 @@ limits.tight.rate = "1/s"
         tenant("bad", "plan = \"p\""),
     );
     let agent = rig::on_gateway(|| rig.lab.agent(&config));
-    Contender { name: name.into(), port: agent.address.port(), agent: Some(agent), _servers: Box::new(()) }
+    Contender {
+        name: name.into(),
+        port: agent.address.port(),
+        http2_port: agent.address.port(),
+        agent: Some(agent),
+        _servers: Box::new(()),
+    }
 }
 
 /// One process, so that it can be ended by its id.
@@ -68,25 +76,25 @@ pub fn nginx_with(rig: &Rig, name: &str, top: &str, http: &str, listen: &str, se
     } else {
         ""
     };
-    let port = rig.lab.port();
+    let (port, http2_port) = (rig.lab.port(), rig.lab.port());
     let http = format!(
         r#"{http} upstream api {{ server {UPSTREAM}; keepalive 512; keepalive_requests 100000000; }}
            proxy_http_version 1.1; proxy_buffers 16 64k; proxy_max_temp_file_size 0; proxy_set_header Connection ""; proxy_set_header Host $host;
            proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
-           server {{ listen {port} backlog=4096 {listen}; {tls} {server} }}"#
+           server {{ listen {port} backlog=4096 {listen}; listen {http2_port} http2; {tls} {server} }}"#
     );
     let config = rig.lab.write(&format!("{port}.conf"), nginx_config(&rig.lab, top, &http));
     let server = rig.serve(port, Command::new("nginx").arg("-c").arg(config));
-    Contender { name: name.into(), port, agent: None, _servers: Box::new(server) }
+    Contender { name: name.into(), port, http2_port, agent: None, _servers: Box::new(server) }
 }
 
 /// `action` is what it does to a request over the limit.
-pub fn haproxy(rig: &Rig, name: &str, action: &str) -> Contender {
+pub fn haproxy(rig: &Rig, name: &str, action: &str, bind: &str) -> Contender {
     let port = rig.lab.port();
     let config = format!(
         "global\n nbthread 1\n maxconn 9000\n\
          defaults\n mode http\n timeout client 60s\n timeout server 60s\n timeout connect 5s\n timeout tarpit 1s\n option forwardfor\n\
-         frontend gateway\n bind :{port}\n stick-table type string len 64 size 100k expire 10s store http_req_rate(1s)\n \
+         frontend gateway\n bind :{port} {bind}\n stick-table type string len 64 size 100k expire 10s store http_req_rate(1s)\n \
          http-request track-sc0 req.hdr(authorization)\n \
          http-request {action} if {{ path_beg /tight/ }} {{ sc_http_req_rate(0) gt 1 }} || {{ sc_http_req_rate(0) gt 1000000 }}\n \
          default_backend api\n\
@@ -94,5 +102,5 @@ pub fn haproxy(rig: &Rig, name: &str, action: &str) -> Contender {
     );
     let config = rig.lab.write(&format!("{port}.cfg"), config);
     let server = rig.serve(port, Command::new("haproxy").args(["-db", "-f"]).arg(config));
-    Contender { name: name.into(), port, agent: None, _servers: Box::new(server) }
+    Contender { name: name.into(), port, http2_port: port, agent: None, _servers: Box::new(server) }
 }

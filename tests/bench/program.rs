@@ -70,6 +70,16 @@ pub fn run(options: &Options) {
     row("a packet for another port, repeated", &mut |program| {
         program.run(&other, 1_000_000).time.as_nanos() as f64
     });
+    let held = packet("x".repeat(150), PORT);
+    row("a held packet, repeated", &mut |program| {
+        let slot = program.kernel.bridge.slot(held.from);
+        slot.begin().unwrap();
+        slot.arm(held.to.ip(), limiter_core::units::Ticks::NEVER, true);
+        slot.end();
+        let run = program.run(&held.frame(), 1_000_000);
+        assert!(run.dropped);
+        run.time.as_nanos() as f64
+    });
 }
 
 /// The mean of all but the slowest hundredth, which are interrupts. The clock is too coarse for a median.

@@ -10,6 +10,7 @@ pub struct Load {
     pub requests: f64,
     pub refused: f64,
     pub seconds: f64,
+    pub p99: f64,
     /// On the gateway's core, in seconds.
     pub cpu: f64,
 }
@@ -25,8 +26,8 @@ impl Load {
 }
 
 const REPORT: &str = r#"
-done = function(summary)
-  io.write(string.format("\n%d %d %d", summary.requests, summary.errors.status, summary.duration))
+done = function(summary, latency)
+  io.write(string.format("\n%d %d %d %d", summary.requests, summary.errors.status, summary.duration, latency:percentile(99)))
 end"#;
 
 /// 64 connections to `url`. `script` is wrk's Lua, and sets the request.
@@ -41,7 +42,7 @@ pub fn run(rig: &Rig, url: &str, script: &str, seconds: u64) -> Load {
     let (text, cpu) = rig::gateway_cpu(|| remote.run(|| output(&mut command)));
     let figures: Vec<f64> =
         text.lines().last().unwrap().split(' ').map(|figure| figure.parse().unwrap()).collect();
-    Load { requests: figures[0], refused: figures[1], seconds: figures[2] / 1e6, cpu }
+    Load { requests: figures[0], refused: figures[1], seconds: figures[2] / 1e6, p99: figures[3], cpu }
 }
 
 /// The script for requests with this key.

@@ -4,6 +4,7 @@ mod backstop;
 mod bounds;
 mod demo;
 mod fleet;
+mod floods;
 mod identity;
 mod kernel;
 mod limits;

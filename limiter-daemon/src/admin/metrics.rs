@@ -65,6 +65,18 @@ pub fn render(status: &Status) -> String {
     );
     page.one("kernel_refunds_total", "Tickets that no request used.", kernel.refunded_tickets as f64);
 
+    page.one(
+        "held_packets_total",
+        "Packets of held connections that the kernel dropped.",
+        counts.held_packets as f64,
+    );
+    page.one(
+        "dropped_syns_total",
+        "New connections of limited addresses that it dropped.",
+        counts.dropped_syns as f64,
+    );
+    page.one("held_buckets", "Buckets with connections on hold.", kernel.held_buckets as f64);
+
     let redis = &status.redis;
     let states = Link::ALL.map(|state| ([state.name()], f64::from(state == redis.state)));
     page.add("redis_state", "1 for the state of the link to Redis.", ["state"], states);

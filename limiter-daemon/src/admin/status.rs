@@ -59,4 +59,5 @@ pub struct Kernel {
     #[serde(flatten)]
     pub counts: Counts,
     pub refunded_tickets: u64,
+    pub held_buckets: usize,
 }

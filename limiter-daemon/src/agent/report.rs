@@ -51,6 +51,7 @@ impl Agent {
             mode: interfaces.iter().map(|attachment| attachment.mode).max().unwrap_or(Hook::Off),
             reason: kernel.as_ref().err().cloned(),
             counts: kernel.as_ref().map(|kernel| kernel.counts()).unwrap_or_default(),
+            held_buckets: self.shared.holds.count(),
             refunded_tickets: self.shared.admission.refunds(),
             interfaces,
         }

@@ -30,6 +30,7 @@ pub struct Main {
     pub buckets: sections::Buckets,
     pub redis: Option<Spanned<super::redis::Section>>,
     pub proxy: sections::Proxy,
+    pub holds: sections::Holds,
     pub backstop: sections::Backstop,
     pub identity: super::identity::Identity,
     pub responses: sections::Responses,

@@ -188,6 +188,22 @@ impl FromText for Origin {
     }
 }
 
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Holds {
+    pub enabled: bool,
+    pub refusal_rate: Text<Rate>,
+    pub refusal_burst: Within<1, 100_000>,
+    pub limit_connections: bool,
+}
+
+impl Default for Holds {
+    fn default() -> Self {
+        let refusal_rate = Text(Rate::new(100, Ticks::SECOND).expect("the rate is valid"));
+        Self { enabled: true, refusal_rate, refusal_burst: Within(1000), limit_connections: false }
+    }
+}
+
 /// A whole number in a range.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "u32")]

@@ -6,7 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::Result;
 use aya::Ebpf;
 use http::{HeaderMap, HeaderName};
-use limiter_core::connection::{Address, Connection, Flow, Page, SLOTS_PER_PAGE, Taken, Ticket};
+use limiter_core::addresses::{self, Reconnector};
+use limiter_core::connection::{Address, Connection, Flow, Page, SLOTS_PER_PAGE, Taken, Ticket, Watch};
 use limiter_core::hash;
 use limiter_core::routes::{RouteEdge, RouteNode};
 use limiter_core::settings::Settings;
@@ -24,6 +25,7 @@ pub struct Bridge {
     tokens: &'static [Token],
     nodes: &'static [RouteNode],
     edges: &'static [RouteEdge],
+    addresses: &'static [Reconnector],
 }
 
 /// One connection's row.
@@ -36,6 +38,14 @@ pub struct Slot {
 impl Slot {
     pub fn begin(self) -> Result<Option<Ticket>, Taken> {
         self.row.begin(self.flow)
+    }
+
+    pub fn arm(self, server: IpAddr, retry_at: Ticks, marked: bool) {
+        self.row.arm(server.into(), retry_at, marked);
+    }
+
+    pub fn disarm(self) -> Watch {
+        self.row.disarm()
     }
 
     pub fn end(self) {
@@ -64,6 +74,7 @@ impl Bridge {
             tokens,
             nodes,
             edges,
+            addresses: map(ebpf, "lim_addresses")?,
         })
     }
 
@@ -125,6 +136,22 @@ impl Bridge {
     pub fn slot(&self, peer: SocketAddr) -> Slot {
         let flow = Flow::new(self.settings.flow_seed.load(), peer.ip().into(), peer.port());
         Slot { row: &self.connections[flow.slot() as usize], flow }
+    }
+
+    /// Limits an address's new connections for a while if it `floods`, or is limited and still pressing.
+    /// Says whether that is new.
+    pub fn limit_connections(&self, address: IpAddr, floods: bool, now: Ticks) -> bool {
+        const LASTS: Ticks = Ticks::from_secs(5);
+        const PRESSING: u64 = 3000;
+        let key = addresses::key(self.settings.flow_seed.load(), address.into());
+        let row = &self.addresses[(key as u32 % addresses::ROWS) as usize];
+        let is_limited = row.limits(key, now);
+        if floods || is_limited && row.dropped.load() >= PRESSING {
+            row.dropped.store(0);
+            row.key.store(key);
+            row.until.store((now + LASTS).0);
+        }
+        floods && !is_limited
     }
 
     /// Shows that the daemon is alive, and hands `refund` the unused tickets from before `cutoff`.

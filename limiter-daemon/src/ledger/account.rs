@@ -7,6 +7,7 @@ use limiter_core::bucket::{Bucket, BucketId};
 use limiter_core::units::{Charge, Limit, Priority, Ticks};
 use parking_lot::Mutex;
 
+use crate::meter::Meter;
 use crate::policy::{Caller, Class, Policy};
 
 /// One caller's bucket for one class. Holding it keeps the row.
@@ -17,6 +18,9 @@ pub struct Account {
     pub class: Arc<Class>,
     pub sync: SyncState,
     pub demand: Demand,
+    /// The refusal budget, and when a connection was last held; 0 if none is.
+    pub refusals: Meter,
+    pub held_at: AtomicU64,
     /// The caller's requests in flight, in all classes.
     pub in_flight: Arc<AtomicU32>,
     /// When the policy that last set the bucket's figures was loaded.
@@ -38,6 +42,8 @@ impl Account {
             class: Arc::clone(class),
             sync: SyncState::default(),
             demand: Demand::default(),
+            refusals: Meter::default(),
+            held_at: AtomicU64::new(0),
             in_flight,
             policy_time: AtomicU64::new(0),
         }

@@ -179,9 +179,10 @@ pub fn refusal(config: &Config, decision: &Decision, echo: &Echo) -> Response<Co
     } else {
         &*config.policy.class(decision.class).name
     };
-    let (status, retry_after, operators) = match decision.outcome {
-        Outcome::Shed => (StatusCode::SERVICE_UNAVAILABLE, fastrand::u64(1..=3), &config.responses.shed),
-        _ => (StatusCode::TOO_MANY_REQUESTS, budget.wait.ceil_secs().max(1), &config.responses.quota),
+    let retry_after = decision.retry_after;
+    let (status, operators) = match decision.outcome {
+        Outcome::Shed => (StatusCode::SERVICE_UNAVAILABLE, &config.responses.shed),
+        _ => (StatusCode::TOO_MANY_REQUESTS, &config.responses.quota),
     };
     let answer = |mut response: Response<Content>| {
         response.headers_mut().insert(header::RETRY_AFTER, retry_after.into());

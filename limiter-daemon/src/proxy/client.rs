@@ -1,7 +1,7 @@
 //! The state of one client connection.
 
 use std::cell::{Cell, OnceCell, Ref, RefCell};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::task::Waker;
 
@@ -10,12 +10,14 @@ use http::HeaderValue;
 use limiter_core::connection::Ticket;
 use limiter_core::units::Ticks;
 
+use super::holds::Conduct;
 use super::upstream::Stream;
 use super::worker::Worker;
 use crate::clock;
 use crate::config::{Config, Proxy};
 use crate::kernel::Slot;
 use crate::ledger::Seat;
+use crate::meter::{Meter, Pace};
 
 /// How long an idle connection may still send a request once draining has started. Closing at once
 /// would lose the requests that are already on their way.
@@ -23,9 +25,8 @@ const DRAIN_GRACE: Ticks = Ticks::from_millis(500);
 
 /// Reads of up to this many bytes are kept for a second look at a head.
 const LONGEST_KEPT: usize = 16 << 10;
-/// An HTTP/2 client may abandon one request in this time, and save up for this long.
-const RESET_INTERVAL: Ticks = Ticks::from_millis(10);
-const RESET_SAVINGS: Ticks = Ticks::from_secs(10);
+/// How many requests an HTTP/2 client may abandon.
+const RESETS: Pace = Pace::per_second(100, 1000);
 
 /// Where a connection came from.
 #[derive(Clone, Copy)]
@@ -55,8 +56,8 @@ pub struct Client {
     is_http2: Cell<bool>,
     address_text: OnceCell<HeaderValue>,
     recently_read: RefCell<Vec<u8>>,
-    /// Until when its abandoned requests are paid for, and whether it has abandoned too many.
-    resets: Cell<(Ticks, bool)>,
+    resets: Meter,
+    resets_too_often: Cell<bool>,
     pub tunnel: Cell<Option<Box<Tunnel>>>,
     slot: Option<Slot>,
     holds_slot: Cell<bool>,
@@ -69,8 +70,11 @@ pub struct Client {
     blocked: Cell<bool>,
     /// Whether a request's body was left unread.
     pub abandoned_upload: Cell<bool>,
-    /// Whether a request of an identified tenant has come over it.
-    pub has_tenant: Cell<bool>,
+    pub conduct: Conduct,
+    /// The address that it connected to.
+    local: IpAddr,
+    /// Its admitted requests in flight.
+    serving: Cell<u32>,
     task: usize,
 }
 
@@ -84,7 +88,7 @@ pub enum Awaited {
 }
 
 impl Client {
-    pub fn new(worker: Rc<Worker>, origin: Origin, is_secure: bool, task: Waker) -> Rc<Self> {
+    pub fn new(worker: Rc<Worker>, origin: Origin, local: IpAddr, is_secure: bool, task: Waker) -> Rc<Self> {
         let now = clock::now();
         let task = worker.tasks.borrow_mut().insert(task);
         Rc::new(Self {
@@ -96,7 +100,8 @@ impl Client {
             is_http2: Cell::new(false),
             address_text: OnceCell::new(),
             recently_read: RefCell::default(),
-            resets: Cell::default(),
+            resets: Meter::default(),
+            resets_too_often: Cell::new(false),
             tunnel: Cell::new(None),
             holds_slot: Cell::new(false),
             turns: Cell::new(0),
@@ -104,7 +109,9 @@ impl Client {
             last_progress: Cell::new(now),
             blocked: Cell::new(false),
             abandoned_upload: Cell::new(false),
-            has_tenant: Cell::new(false),
+            conduct: Conduct::default(),
+            local,
+            serving: Cell::new(0),
             worker,
             origin,
             is_secure,
@@ -139,6 +146,19 @@ impl Client {
     pub fn is_trusted(&self, config: &Config) -> bool {
         self.origin.role == Role::ForwardAuth
             || config.identity.trusted_proxies.contains(self.origin.peer.ip())
+    }
+
+    /// Its slot, while a request has it.
+    pub fn held_slot(&self) -> Option<Slot> {
+        self.slot.filter(|_| self.holds_slot.get())
+    }
+
+    pub fn local_address(&self) -> IpAddr {
+        self.local
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.serving.get() > 0
     }
 
     pub fn address_text(&self) -> &HeaderValue {
@@ -180,10 +200,10 @@ impl Client {
     pub fn deadline(&self, limits: &Proxy) -> Option<(Ticks, Awaited)> {
         let idle = |span| Some((self.last_progress.get() + span, Awaited::Activity));
         match (self.turns.get(), self.head_since.get()) {
-            _ if self.resets.get().1 => Some((Ticks::ZERO, Awaited::Restraint)),
+            _ if self.resets_too_often.get() => Some((Ticks::ZERO, Awaited::Restraint)),
             _ if self.blocked.get() => idle(limits.idle_timeout.0),
             (0, _) if self.worker.draining.get() => idle(DRAIN_GRACE),
-            (0, since) if self.worker.crowded.get() && !self.has_tenant.get() => {
+            (0, since) if self.worker.crowded.get() && !self.conduct.has_tenant() => {
                 Some((since.unwrap_or(self.last_progress.get()) + Ticks::SECOND, Awaited::Activity))
             }
             (0, Some(since)) => Some((since + limits.head_timeout.0, Awaited::Head)),
@@ -208,6 +228,7 @@ impl Client {
 impl Drop for Client {
     fn drop(&mut self) {
         self.worker.shared.admission.refund(self.take_slot());
+        self.worker.shared.holds.closed(self);
         self.release_slot();
         self.worker.tasks.borrow_mut().remove(self.task);
         self.worker.tally().connections.down();
@@ -219,13 +240,20 @@ impl Drop for Client {
 pub struct Turn {
     client: Rc<Client>,
     awaits_answer: bool,
+    serves: Cell<bool>,
     seat: Option<Seat>,
 }
 
 impl Turn {
     fn new(client: &Rc<Client>) -> Self {
         client.turns.update(|turns| turns + 1);
-        Self { client: Rc::clone(client), awaits_answer: false, seat: None }
+        Self { client: Rc::clone(client), awaits_answer: false, serves: Cell::new(false), seat: None }
+    }
+
+    /// The request goes to the upstream.
+    pub fn serve(&self) {
+        self.serving.update(|count| count + u32::from(!self.serves.replace(true)));
+        self.worker.shared.holds.served(self);
     }
 
     /// Another hold on the same request.
@@ -256,11 +284,10 @@ impl std::ops::Deref for Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        if self.awaits_answer && self.is_http2() {
-            let now = clock::now();
-            let paid_until = self.resets.get().0.max(now) + RESET_INTERVAL;
-            self.resets.set((paid_until, paid_until > now + RESET_SAVINGS));
+        if self.awaits_answer && self.is_http2() && !self.resets.take(RESETS, clock::now()) {
+            self.resets_too_often.set(true);
         }
+        self.serving.update(|count| count - u32::from(self.serves.get()));
         self.turns.update(|turns| turns - 1);
         if self.turns.get() == 0 {
             self.release_slot();

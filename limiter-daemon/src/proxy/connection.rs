@@ -34,8 +34,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
 pub async fn serve(worker: Rc<Worker>, mut stream: TcpStream, origin: Origin) {
     let (limits, tls) =
         (worker.config().proxy, worker.config().tls.clone().filter(|_| origin.role == Role::Proxy));
-    let client =
-        Client::new(worker, origin, tls.is_some(), poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
+    let local = stream.local_addr().unwrap_or(origin.peer).ip().to_canonical();
+    let client = Client::new(
+        worker,
+        origin,
+        local,
+        tls.is_some(),
+        poll_fn(|cx| Poll::Ready(cx.waker().clone())).await,
+    );
     // The rarer paths are boxed, so that an idle connection does not carry room for them.
     match tls {
         Some(tls) => Box::pin(secure(&client, &limits, TlsAcceptor::from(tls), stream)).await,

@@ -7,6 +7,7 @@ use http::request::Parts;
 use http::{Request, Response, StatusCode, Version, header};
 use hyper::body::{Body, Incoming};
 use limiter_core::connection::Ticket;
+use limiter_core::units::Ticks;
 
 use super::answers::{self, Echo};
 use super::body::{Content, Progress, Reply, State, Upload};
@@ -74,8 +75,18 @@ async fn proxy(
     };
     let Judgement { caller, decision, .. } = judge(turn, config, case).await;
     if let Some(refused) = decision.as_ref().filter(|decision| decision.refuses()) {
+        if let Some(account) = &refused.account {
+            worker.shared.holds.refused(
+                turn,
+                config,
+                account,
+                Ticks::from_secs(refused.retry_after),
+                refused.at,
+            );
+        }
         return (answers::refusal(config, refused, &echo), decision);
     }
+    turn.serve();
 
     let (endpoint, progress) = (backstop::endpoint(&head.method, head.uri.path()), upload.progress());
     let upgrade = headers::to_upstream(&mut head, config, turn, caller.tenant());

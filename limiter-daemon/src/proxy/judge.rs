@@ -42,7 +42,7 @@ pub async fn judge<'a>(client: &Client, config: &'a Config, case: Case<'_>) -> J
         Some(identified) => (Caller::Tenant(identified.tenant), Some(identified.until)),
         None => (Caller::anonymous(address()), None),
     };
-    client.has_tenant.update(|had| had || caller.tenant().is_some());
+    shared.holds.identified(client, &caller);
     let Some(charge) = route.charge else {
         shared.admission.refund(case.ticket);
         worker.tally().exempt.up();

@@ -1,0 +1,166 @@
+//! Which connections the kernel program may hold. `docs/floods.md` has the rules.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use limiter_core::connection::Watch;
+use limiter_core::units::Ticks;
+use parking_lot::Mutex;
+use tracing::{info, warn};
+
+use super::client::Client;
+use crate::clock;
+use crate::config::Config;
+use crate::ledger::Account;
+use crate::meter::{ByAddress, Meter, Pace};
+use crate::policy::Caller;
+
+/// A connection is marked once it has ignored this many `Retry-After`s over this long. A client that
+/// obeys may have many requests on their way, but not for that long.
+const RUN: (u32, Ticks) = (8, Ticks::from_millis(250));
+/// How long an address counts as a balancer after it shared a connection between tenants.
+const SHARED_FOR: Ticks = Ticks::from_secs(3600);
+/// A hold is over when no connection has been held for this long.
+const QUIET: Ticks = Ticks::from_secs(4);
+const REFUSED_CONNECTIONS: Pace = Pace::per_second(900, 500);
+const LOG_LINES: Pace = Pace::per_second(2, 20);
+
+#[derive(Default)]
+pub struct Holds {
+    shared_until: ByAddress<AtomicU64>,
+    refused_connections: ByAddress<Meter>,
+    /// Each with whether its start was logged.
+    held: Mutex<Vec<(Arc<Account>, bool)>>,
+    log: Meter,
+}
+
+/// How one connection has behaved.
+#[derive(Default)]
+pub struct Conduct {
+    tenant: Cell<Option<u128>>,
+    /// The end of its last `Retry-After`.
+    retry_at: Cell<Ticks>,
+    /// How many requests in a row came before that, and since when.
+    run: Cell<(u32, Ticks)>,
+    is_flood: Cell<bool>,
+    /// Whether the kernel program was told to watch it.
+    watched: Cell<bool>,
+    was_served: Cell<bool>,
+}
+
+impl Conduct {
+    pub fn has_tenant(&self) -> bool {
+        self.tenant.get().is_some()
+    }
+}
+
+impl Holds {
+    pub fn identified(&self, client: &Client, caller: &Caller<'_>) {
+        if let Some(tenant) = caller.tenant().map(|tenant| tenant.digest)
+            && client.conduct.tenant.replace(Some(tenant)).is_some_and(|earlier| earlier != tenant)
+        {
+            self.shared_until.of(client.origin.peer.ip()).store((clock::now() + SHARED_FOR).0, Relaxed);
+        }
+    }
+
+    /// A request goes to the upstream, so its connection must flow.
+    pub fn served(&self, client: &Client) {
+        client.conduct.was_served.set(true);
+        client.conduct.run.take();
+        Self::release(client);
+    }
+
+    pub fn refused(
+        &self,
+        client: &Client,
+        config: &Config,
+        account: &Arc<Account>,
+        retry_after: Ticks,
+        now: Ticks,
+    ) {
+        let conduct = &client.conduct;
+        let is_early = now < conduct.retry_at.replace(now + retry_after);
+        let (count, since) = Some(conduct.run.get()).filter(|run| is_early && run.0 > 0).unwrap_or((0, now));
+        conduct.run.set((count.saturating_add(1), since));
+        match Self::release(client) {
+            Some(Watch::Held) => self.note_held(account, now),
+            Some(Watch::Armed { .. }) if !is_early => conduct.is_flood.set(false),
+            _ => conduct.is_flood.update(|was| was || count >= RUN.0 && now - since >= RUN.1),
+        }
+        let section = &config.holds;
+        let budget = Pace { interval: section.refusal_rate.interval(), burst: section.refusal_burst.0 };
+        if let Some(slot) = client.held_slot()
+            && section.enabled
+            && !account.refusals.take(budget, now)
+            && (conduct.is_flood.get() || client.is_legible())
+            && !client.is_serving()
+            && !self.is_spared(client, config, now)
+        {
+            conduct.watched.set(true);
+            slot.arm(client.local_address(), now + retry_after, conduct.is_flood.get());
+        }
+    }
+
+    pub fn closed(&self, client: &Client) {
+        Self::release(client);
+        let (conduct, peer) = (&client.conduct, client.origin.peer.ip());
+        if conduct.was_served.get() || conduct.retry_at.get() == Ticks::ZERO {
+            return;
+        }
+        let (config, now) = (client.worker.config(), clock::now());
+        if let Some(bridge) = client.worker.shared.bridge
+            && config.holds.limit_connections
+            && !self.is_spared(client, &config, now)
+            && bridge.limit_connections(
+                peer,
+                !self.refused_connections.of(peer).take(REFUSED_CONNECTIONS, now),
+                now,
+            )
+            && self.log.take(LOG_LINES, now)
+        {
+            warn!(address = %peer, "limiting new connections: it opens one for each refused request");
+        }
+    }
+
+    /// Ends the holds that have gone quiet.
+    pub fn review(&self) {
+        let (mut held, now) = (self.held.lock(), clock::now());
+        for (account, logged) in
+            held.extract_if(.., |(account, _)| now - Ticks(account.held_at.load(Relaxed)) > QUIET)
+        {
+            account.held_at.store(0, Relaxed);
+            if logged {
+                info!(caller = ?account.caller.to_string(), class = &*account.class.name, "a hold has ended");
+            }
+        }
+    }
+
+    /// How many buckets have connections on hold.
+    pub fn count(&self) -> usize {
+        self.held.lock().len()
+    }
+
+    fn note_held(&self, account: &Arc<Account>, now: Ticks) {
+        if account.held_at.swap(now.0, Relaxed) == 0 {
+            let logged = self.log.take(LOG_LINES, now);
+            if logged {
+                warn!(caller = ?account.caller.to_string(), class = &*account.class.name, "a hold has started: the caller floods, and ignores Retry-After");
+            }
+            self.held.lock().push((Arc::clone(account), logged));
+        }
+    }
+
+    /// A balancer's connections carry other tenants' requests too.
+    fn is_spared(&self, client: &Client, config: &Config, now: Ticks) -> bool {
+        let peer = client.origin.peer.ip();
+        let names_tenants =
+            config.identity.tenant_header.as_ref().is_some_and(|header| header.from.contains(peer));
+        client.is_trusted(config) || names_tenants || now.0 < self.shared_until.of(peer).load(Relaxed)
+    }
+
+    /// Stops the watch on a connection, and says what had come of it.
+    fn release(client: &Client) -> Option<Watch> {
+        client.held_slot().filter(|_| client.conduct.watched.take()).map(|slot| slot.disarm())
+    }
+}

@@ -1,0 +1,169 @@
+//! Holds.
+
+use std::time::{Duration, Instant};
+
+use limiter_core::units::Ticks;
+use limiter_daemon::clock;
+use limiter_tests::client::{bearer, head};
+use limiter_tests::packet::{ACK, FIN, Packet, RST, SYN};
+use limiter_tests::process::Process;
+use limiter_tests::{Agent, Client, Lab, certificates, policy, wait_for};
+
+use crate::packets::{on_both_hooks, request};
+
+/// A refusal budget that is gone after five.
+const TIGHT: &str = "[holds]\nrefusal_rate = \"1/h\"\nrefusal_burst = 5\n";
+
+fn held(agent: &Agent) -> f64 {
+    agent.metric("limiter_held_packets_total", &[])
+}
+
+/// Sends until a request has been held, and returns its status and how long it took.
+fn until_held(agent: &Agent, client: &mut Client, tenant: &str) -> (u16, Duration) {
+    let (before, mut last) = (held(agent), (0, Duration::ZERO));
+    wait_for("a hold", || {
+        let started = Instant::now();
+        last = (client.get("/", tenant).status, started.elapsed());
+        held(agent) > before
+    });
+    last
+}
+
+#[test]
+fn a_thousand_refusals_are_answered_at_once_and_then_a_flood_is_held() {
+    let lab = Lab::new();
+    let other = "[[routes]]\nmatch = \"/other\"\nclass = \"other\"\n[holds]\nrefusal_rate = \"1/s\"";
+    let agent = lab.agent(&(policy(r#"rate = "1/day""#, &["a", "b"]) + other));
+    let mut client = agent.client();
+    assert_eq!((client.passes(1001, "/", "a"), held(&agent)), (1, 0.0));
+    let (status, took) = until_held(&agent, &mut client, "a");
+    assert!(status == 429 && took >= Duration::from_millis(900), "{status} {took:?}");
+    println!("a held request was answered after {took:?}");
+
+    let before = held(&agent);
+    assert_eq!([agent.get("/other", "a").status, agent.get("/", "b").status], [200, 200]);
+    assert_eq!(held(&agent), before);
+    wait_for("the log", || {
+        ["a hold has started", "a hold has ended"].iter().all(|line| agent.process.log().contains(line))
+    });
+}
+
+#[test]
+fn a_held_request_is_served_when_its_quota_allows_and_charged_once() {
+    let lab = Lab::new();
+    let agent = lab.agent(&(policy(r#"rate = "1/s""#, &["a"]) + TIGHT));
+    assert_eq!(until_held(&agent, &mut agent.client(), "a").0, 200);
+    assert_eq!(agent.metric("limiter_decisions_total", &["admitted"]), lab.upstream.requests() as f64);
+}
+
+#[test]
+fn a_client_that_obeys_is_never_held() {
+    let lab = Lab::new();
+    let agent = lab.agent(&(policy(r#"rate = "1/s""#, &["a"]) + TIGHT));
+    let mut clients: Vec<_> = (0..300).map(|_| agent.client()).collect();
+    for _ in 0..3 {
+        let waits =
+            clients.iter_mut().map(|client| client.get("/", "a")).filter(|response| response.status == 429);
+        std::thread::sleep(Duration::from_secs(
+            waits.map(|response| response.number("retry-after")).max().unwrap(),
+        ));
+    }
+    assert_eq!(held(&agent), 0.0);
+}
+
+#[test]
+fn balancers_are_spared_and_holds_can_be_turned_off() {
+    let lab = Lab::new();
+    for (rest, shares) in
+        [("[identity]\ntrusted_proxies = [\"127.0.0.1\"]", false), ("", true), ("enabled = false", false)]
+    {
+        let agent = lab.agent(&(policy(r#"rate = "1/day""#, &["a", "b"]) + TIGHT + rest));
+        let mut shared = agent.client();
+        shared.get("/", "a");
+        shared.get("/", if shares { "b" } else { "a" });
+        assert_eq!((agent.client().passes(200, "/", "a"), held(&agent)), (0, 0.0), "{rest}");
+    }
+}
+
+#[test]
+fn made_up_tokens_pipelining_tls_and_http2_are_held_by_the_proxys_mark() {
+    let lab = Lab::new();
+    certificates::issue(&lab, "site");
+    let config =
+        policy(r#"rate = "1/day""#, &["a"]) + "[plans.anonymous]\nlimits.default.rate = \"1/day\"\n" + TIGHT;
+    let plain = lab.agent(&config);
+    assert_eq!(until_held(&plain, &mut plain.client(), "made-up").0, 429);
+
+    let (mut client, before) = (plain.client(), held(&plain));
+    wait_for("a pipelined flood to be held", || {
+        client.send(head("GET", "/", &[&bearer("a")]).repeat(20));
+        (0..20).for_each(|_| _ = client.response());
+        held(&plain) > before
+    });
+    for flag in ["--h1", "--max-concurrent-streams=20"] {
+        let secure = lab.agent(&(config.clone() + "[tls]\ncert = \"site.pem\"\nkey = \"site.key\""));
+        let mut flood = std::process::Command::new("h2load");
+        let _flood = Process::spawn(
+            flood.args(["--duration=20", flag, "-H", &bearer("a"), &format!("https://{}/", secure.address)]),
+            &lab.path("flood.log"),
+        );
+        wait_for("a TLS flood to be held", || held(&secure) > 0.0);
+    }
+    drop(client);
+    wait_for("abandoned connections to go", || plain.metric("limiter_connections", &[]) == 0.0);
+}
+
+#[test]
+fn new_connections_are_limited_only_on_request_and_only_for_the_flooding_address() {
+    let lab = Lab::alone();
+    for limit in [false, true] {
+        let agent = lab.agent(
+            &(policy(r#"rate = "1/day""#, &["a", "b"]) + &format!("[holds]\nlimit_connections = {limit}")),
+        );
+        let dropped = || agent.metric("limiter_dropped_syns_total", &[]);
+        let is_limited = (0..30).any(|_| {
+            (0..200).any(|_| (Instant::now(), agent.get("/", "a")).0.elapsed().as_millis() > 500)
+                && dropped() > 0.0
+        });
+        let before = dropped();
+        assert_eq!(Client::connect_from([127, 0, 0, 2].into(), agent.address).get("/", "b").status, 200);
+        assert_eq!((is_limited, dropped()), (limit, before));
+    }
+}
+
+#[test]
+fn a_hold_drops_only_its_own_connections_data_while_the_daemon_lives() {
+    on_both_hooks(|program, account| {
+        let (mut packet, slot) = (request(1), program.kernel.bridge.slot(request(1).from));
+        slot.begin().unwrap();
+        slot.arm(packet.to.ip(), clock::now() + Ticks::from_secs(60), false);
+        slot.end();
+        assert!(
+            !program.run(&packet.frame(), 1).dropped && program.collect(packet.from).is_some(),
+            "a request that fits"
+        );
+        account.bucket.adjust(clock::now(), |_| 1000.0);
+        packet.advance();
+        let table = [
+            ("one that does not", packet.clone(), true),
+            ("anything after it", Packet { payload: vec![0; 9], ..packet.clone() }, true),
+            ("a bare ACK", Packet { payload: Vec::new(), ..packet.clone() }, false),
+            ("a FIN", Packet { flags: FIN | ACK, ..packet.clone() }, false),
+            ("a reset", Packet { flags: RST, ..packet.clone() }, false),
+            ("another connection", request(2), false),
+            (
+                "another server address",
+                Packet { to: ([192, 0, 2, 3], packet.to.port()).into(), ..packet.clone() },
+                false,
+            ),
+        ];
+        for (name, packet, dropped) in table {
+            assert_eq!(program.run(&packet.frame(), 1).dropped, dropped, "{name}");
+        }
+        assert_eq!(program.kernel.counts().held_packets, 2);
+        program.kernel.tables.settings.heartbeat.store(0);
+        assert!(!program.run_unattended(&packet.frame(), 1).dropped);
+        program.run(&Packet { flags: SYN, payload: Vec::new(), ..packet.clone() }.frame(), 1);
+        assert!(!program.run(&packet.frame(), 1).dropped, "a new connection from the same port");
+    });
+}
