@@ -10,8 +10,10 @@ use limiter_core::units::{Charge, Ticks};
 use crate::clock;
 use crate::fleet::Fleet;
 use crate::ledger::{Account, Ledger, Rows, Seat};
-use crate::policy::{Caller, ClassId, Policy};
+use crate::orders::{self, Orders};
+use crate::policy::{Caller, Class, ClassId, Policy, Source};
 use crate::tables::Tables;
+use crate::terms::{self, Origin, Term};
 
 /// How long a ticket waits for its request. After that it is refunded.
 pub const TICKET_LIFE: Ticks = Ticks::from_millis(100);
@@ -20,6 +22,7 @@ pub struct Admission {
     pub tables: Tables,
     pub ledger: Ledger,
     pub fleet: Option<Arc<Fleet>>,
+    pub orders: Arc<Orders>,
     refunds: AtomicU64,
 }
 
@@ -56,11 +59,19 @@ pub struct Decision {
     pub seat: Option<Seat>,
     /// The caller's `max_in_flight`, if that is why it is refused.
     pub full_house: Option<u32>,
+    /// Where the limit comes from.
+    pub rule: &'static str,
+    /// Whether the client must notice nothing.
+    pub shadow: bool,
 }
 
 impl Decision {
     pub fn refuses(&self) -> bool {
-        self.outcome != Outcome::Admitted
+        self.outcome != Outcome::Admitted && !self.shadow
+    }
+
+    pub fn cause(&self) -> &'static str {
+        if self.full_house.is_some() { "max_in_flight" } else { self.outcome.name() }
     }
 }
 
@@ -75,8 +86,8 @@ pub struct Ask<'a> {
 }
 
 impl Admission {
-    pub fn new(tables: Tables, rows: Rows, fleet: Option<Arc<Fleet>>) -> Self {
-        Self { tables, ledger: Ledger::new(tables.buckets, rows), fleet, refunds: AtomicU64::new(0) }
+    pub fn new(tables: Tables, rows: Rows, fleet: Option<Arc<Fleet>>, orders: Arc<Orders>) -> Self {
+        Self { tables, ledger: Ledger::new(tables.buckets, rows), fleet, orders, refunds: AtomicU64::new(0) }
     }
 
     /// Charges a request exactly once. A ticket that is not used is refunded.
@@ -84,7 +95,14 @@ impl Admission {
         let (Ask { policy, caller, class, charge, .. }, now) = (ask, clock::now());
         let plan = caller.plan(policy, class);
         let charge = Charge { priority: charge.priority.min(plan.max_priority), ..charge };
-        let (limit, _) = caller.limit(policy, class);
+        let (term, shadow) =
+            (self.term(policy, caller, policy.class(class)), caller.is_in_shadow(policy, class));
+        let (limit, rule) = match term.origin {
+            Origin::Override => (term.limit, "override"),
+            Origin::Window(..) => (term.limit, "window"),
+            Origin::Configured(Source::TenantClass | Source::TenantDefault) => (term.limit, "tenant"),
+            Origin::Configured(Source::PlanClass | Source::PlanDefault) => (term.limit, "plan"),
+        };
         let decision = |outcome, by, budget: Budget, account, seat: Option<Seat>| {
             let seat = seat.filter(|_| outcome == Outcome::Admitted);
             let retry_after = match outcome {
@@ -103,9 +121,11 @@ impl Admission {
                 at: now,
                 seat,
                 full_house: None,
+                rule,
+                shadow,
             }
         };
-        let Some(account) = self.ledger.account(caller, policy.class(class), limit, now) else {
+        let Some(account) = self.ledger.account(caller, policy.class(class), term, now) else {
             self.refund(ticket);
             return decision(Outcome::Admitted, Decider::Proxy, Budget::full(limit), None, None);
         };
@@ -149,6 +169,12 @@ impl Admission {
         decision(verdict.outcome, Decider::Proxy, budget(verdict), Some(account), seat)
     }
 
+    pub fn term<'a>(&self, policy: &Policy, caller: &'a Caller<'_>, class: &Class) -> Term<'a> {
+        let overrides = self.orders.overrides.load();
+        let own = caller.tenant().and_then(|tenant| overrides.get(&*tenant.name));
+        terms::in_force(policy, caller, class, own.map_or(&[], Vec::as_slice), orders::unix_millis)
+    }
+
     /// Gives back what the kernel charged for a ticket that no request used.
     pub fn refund(&self, ticket: Option<Ticket>) {
         if let Some(ticket) = ticket.filter(|ticket| ticket.verdict.outcome == Outcome::Admitted)
@@ -173,10 +199,13 @@ impl Admission {
                 )),
                 None => account.caller.clone(),
             };
-            let now = clock::now();
-            if !account.follow(policy, caller.limit(policy, class.id).0, class, now)
-                && account.bucket.backlog(now) > Ticks::ZERO
-            {
+            let (now, term) = (clock::now(), self.term(policy, &caller, class));
+            let limit = match account.occurrence {
+                0 => caller.limit(policy, class.id).0,
+                open if open == term.occurrence => term.limit,
+                _ => continue,
+            };
+            if !account.follow(policy, limit, class, now) && account.bucket.backlog(now) > Ticks::ZERO {
                 // Redis has to hear of the new rate now, or it would refill the bucket at the old one.
                 self.count(
                     &account,

@@ -25,12 +25,14 @@ use crate::fleet::Fleet;
 use crate::kernel::Kernel;
 use crate::ledger::Rows;
 use crate::orders::Orders;
-use crate::proxy::{self, Role, Shared, Tally, Workers};
+use crate::proxy::{self, Refusals, Role, Shared, Tally, Workers};
 use crate::tables::Tables;
 use crate::{admin, clock};
 
 /// How often the kernel program hears from the daemon, and unused tickets are collected.
 const BEAT: Duration = Duration::from_millis(50);
+
+const SUMMARY_EVERY: Duration = Duration::from_secs(10);
 
 /// The running agent. It lives on a [`crate::threads::runtime`].
 pub struct Agent {
@@ -88,6 +90,14 @@ impl Agent {
         log_kernel(&kernel, host.kernel.mode == KernelMode::Off || host.listen.is_none());
         let name = format!("{} ({listen})", nix::unistd::gethostname()?.display());
         let orders = Arc::new(Orders::default());
+        // Whoever has the control socket owns the file too.
+        if control.is_some() {
+            let state = std::env::var_os("STATE_DIRECTORY")
+                .map(|folder| std::path::Path::new(&folder).join("orders.json"));
+            spawn_local(orders.persist(
+                state.unwrap_or_else(|| host.admin.socket(&config.path).with_extension("orders.json")),
+            ));
+        }
         let fleet = match &host.redis {
             Some(redis) => Some(Fleet::join(redis, tables, Arc::clone(&orders), name.clone()).await?),
             None => None,
@@ -109,7 +119,7 @@ impl Agent {
             backstop: Backstop::start(workers, wiring)?,
             identities: Default::default(),
             holds: Default::default(),
-            admission: Admission::new(tables, rows, fleet),
+            admission: Admission::new(tables, rows, fleet, Arc::clone(&orders)),
             bridge: kernel.as_ref().ok().map(|kernel| kernel.bridge),
             tallies: (0..workers).map(|_| Tally::default()).collect(),
             default_max_connections,
@@ -128,6 +138,7 @@ impl Agent {
             shared,
             host,
         });
+        spawn_local(summarize(Arc::clone(&agent.shared)));
         if agent.shared.bridge.is_some() {
             spawn_local(keep_beating(Arc::clone(&agent.shared)));
         }
@@ -199,6 +210,7 @@ impl Agent {
                 );
             }
         }
+        Refusals::log(self.shared.tallies.iter().map(|tally| &tally.refusals));
         if let Some(fleet) = &self.shared.admission.fleet {
             fleet.leave().await;
         }
@@ -218,6 +230,13 @@ async fn keep_beating(shared: Arc<Shared>) {
         tokio::time::sleep(BEAT).await;
         beat(&shared);
         shared.holds.review();
+    }
+}
+
+async fn summarize(shared: Arc<Shared>) {
+    loop {
+        tokio::time::sleep(SUMMARY_EVERY).await;
+        Refusals::log(shared.tallies.iter().map(|tally| &tally.refusals));
     }
 }
 

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod advise;
 mod check;
 mod demo;
 mod explain;
@@ -48,6 +49,11 @@ enum Command {
     /// Cut traffic on the whole fleet for a while, sparing critical requests
     #[command(subcommand)]
     Brake(orders::Brake),
+    /// Make an exception for one tenant, which expires
+    #[command(subcommand)]
+    Override(orders::Override),
+    /// Propose rates, bursts and windows from access logs
+    Advise(advise::Arguments),
 }
 
 #[derive(Args)]
@@ -93,6 +99,8 @@ pub fn main() -> ExitCode {
     let result = match command {
         Command::Demo(arguments) => demo::run(&arguments),
         Command::Run => run::run(&common),
+        Command::Override(command) => orders::override_(command, &common),
+        Command::Advise(arguments) => advise::run(&arguments, &common),
         Command::Check => check::run(&common),
         Command::Brake(command) => orders::brake(command, &common),
         Command::Key(command) => key::run(&command, &common),

@@ -11,6 +11,7 @@ mod template;
 mod tls;
 mod upstream;
 pub mod values;
+mod windows;
 
 use std::path::Path;
 
@@ -34,6 +35,7 @@ pub struct Config {
     /// For the upstream and the identity services.
     pub trust: rustls::ClientConfig,
     pub proxy: Proxy,
+    pub overrides: Overrides,
     pub holds: Holds,
     pub backstop: Backstop,
     pub identity: Identity,
@@ -165,7 +167,7 @@ impl Config {
         }
         parts.insert(0, (own, source));
         Ok(Self {
-            policy: policy::compile(parts, main.identity.default_plan.as_ref())?,
+            policy: policy::compile(parts, main.identity.default_plan.as_ref(), main.shadow)?,
             host: Host {
                 listen,
                 forward_auth: main.forward_auth,
@@ -179,6 +181,7 @@ impl Config {
             tls,
             trust,
             proxy: main.proxy,
+            overrides: main.overrides,
             holds: main.holds,
             backstop: main.backstop,
             path,

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use dashmap::DashMap;
 use limiter_core::bucket::{Bucket, BucketId};
-use limiter_core::units::{Limit, Ticks};
+use limiter_core::units::Ticks;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,7 @@ pub use self::account::{Account, Seat};
 use crate::config::Config;
 use crate::logging::warn_throttled;
 use crate::policy::{Caller, Class};
+use crate::terms::Term;
 
 /// How long a bucket stays full before its row is reused.
 const REST: Ticks = Ticks::from_millis(100);
@@ -83,17 +84,17 @@ impl Ledger {
         }
     }
 
-    /// The caller's account, opened with `limit` if it has none. When the table is full, anonymous
+    /// The caller's account, opened with the term's limit if it has none. When the table is full, anonymous
     /// callers share one, and a tenant gets `None`.
     pub fn account(
         &self,
         caller: &Caller<'_>,
         class: &Arc<Class>,
-        limit: Limit,
+        term: Term<'_>,
         now: Ticks,
     ) -> Option<Arc<Account>> {
         let open = |region, caller| {
-            self.find(caller, class).or_else(|| self.open(region, caller, class, limit, now))
+            self.find(caller, class, term.occurrence).or_else(|| self.open(region, caller, class, term, now))
         };
         if caller.tenant().is_some() {
             return open(&self.tenants, caller).or_else(|| {
@@ -108,8 +109,8 @@ impl Ledger {
         })
     }
 
-    pub fn find(&self, caller: &Caller<'_>, class: &Class) -> Option<Arc<Account>> {
-        self.accounts.get(&owner(caller, class)).map(|account| Arc::clone(&account))
+    pub fn find(&self, caller: &Caller<'_>, class: &Class, occurrence: u64) -> Option<Arc<Account>> {
+        self.accounts.get(&owner(caller, class, occurrence)).map(|account| Arc::clone(&account))
     }
 
     /// Every account, one at a time, so that no lock is held for long.
@@ -137,14 +138,14 @@ impl Ledger {
         region: &Region,
         caller: &Caller<'_>,
         class: &Arc<Class>,
-        limit: Limit,
+        Term { limit, occurrence, .. }: Term<'_>,
         now: Ticks,
     ) -> Option<Arc<Account>> {
         let mut hand = region.hand.lock();
-        if let Some(opened_meanwhile) = self.find(caller, class) {
+        if let Some(opened_meanwhile) = self.find(caller, class, occurrence) {
             return Some(opened_meanwhile);
         }
-        let owner = owner(caller, class);
+        let owner = owner(caller, class, occurrence);
         for _ in 0..region.probes.min(region.slots.len() as u32) {
             let slot = region.slots.start + (*hand % region.slots.len() as u64) as u32;
             *hand += 1;
@@ -154,7 +155,7 @@ impl Ledger {
             {
                 let id = BucketId { slot, generation };
                 let in_flight = Arc::clone(&self.in_flight.entry(caller.digest()).or_default());
-                let account = Arc::new(Account::new(id, bucket, caller, class, in_flight));
+                let account = Arc::new(Account::new(id, bucket, caller, class, occurrence, in_flight));
                 self.accounts.insert(owner, Arc::clone(&account));
                 return Some(account);
             }
@@ -182,8 +183,8 @@ impl Ledger {
     }
 }
 
-fn owner(caller: &Caller<'_>, class: &Class) -> u128 {
-    caller.digest() ^ class.digest
+fn owner(caller: &Caller<'_>, class: &Class, occurrence: u64) -> u128 {
+    caller.digest() ^ class.digest ^ u128::from(occurrence)
 }
 
 /// Rows that are searched in a circle.

@@ -4,6 +4,7 @@
 
 pub mod admin;
 pub mod admission;
+pub mod advise;
 pub mod agent;
 pub mod backstop;
 pub mod cli;
@@ -18,5 +19,7 @@ pub mod meter;
 pub mod orders;
 pub mod policy;
 pub mod proxy;
+pub mod table;
 pub mod tables;
+pub mod terms;
 pub mod threads;

@@ -6,12 +6,13 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use limiter_core::units::Priority;
+use arc_swap::ArcSwap;
+use limiter_core::units::{Limit, Priority, Rate};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tracing::warn;
 
-use crate::config::values::Text;
+use crate::config::values::{Text, rate_text};
 
 /// By subject.
 pub type Book = BTreeMap<String, Order>;
@@ -34,10 +35,53 @@ pub struct Order {
 pub enum Terms {
     /// Keep this part of the traffic of `priority` and below.
     Brake { keep: f64, priority: Text<Priority> },
+    /// Without a class, for each of them.
+    Override { tenant: String, class: Option<String>, rate: Text<Rate>, burst: u32 },
 }
 
 #[derive(Default)]
-pub struct Orders(watch::Sender<Book>);
+pub struct Orders {
+    book: watch::Sender<Book>,
+    /// By tenant, for the request path.
+    pub overrides: ArcSwap<Overrides>,
+}
+
+pub type Overrides = foldhash::HashMap<String, Vec<Override>>;
+
+pub struct Override {
+    pub class: Option<String>,
+    pub limit: Limit,
+    pub issued: u64,
+    pub until: u64,
+}
+
+pub fn override_subject(tenant: &str, class: Option<&str>) -> String {
+    format!("override/{}/{tenant}", class.unwrap_or("*"))
+}
+
+pub fn overrides(book: &Book) -> Overrides {
+    let mut all = Overrides::default();
+    for order in book.values() {
+        if let Some(Terms::Override { tenant, class, rate, burst }) = order.in_force()
+            && let Some(limit) = Limit::new(rate.0, *burst)
+        {
+            all.entry(tenant.clone()).or_default().push(Override {
+                class: class.clone(),
+                limit,
+                issued: order.issued,
+                until: order.until,
+            });
+        }
+    }
+    all
+}
+
+pub fn time_text(millis: u64) -> String {
+    humantime::format_rfc3339_seconds(
+        SystemTime::UNIX_EPOCH + Duration::from_millis(millis.min(250_000_000_000_000)),
+    )
+    .to_string()
+}
 
 pub fn unix_millis() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
@@ -60,7 +104,7 @@ impl Orders {
     }
 
     pub fn merge(&self, orders: impl IntoIterator<Item = (String, Order)>) {
-        self.0.send_if_modified(|book| {
+        self.book.send_if_modified(|book| {
             let before = book.clone();
             book.retain(|_, order| !order.is_forgotten());
             for (subject, order) in orders.into_iter().filter(|(_, order)| !order.is_forgotten()) {
@@ -69,17 +113,44 @@ impl Orders {
                     book.insert(subject, order);
                 }
             }
+            self.overrides.store(overrides(book).into());
             *book != before
         });
     }
 
+    /// Takes in the orders that an earlier run left in `path`, and returns a task that keeps it current.
+    pub fn persist(&self, path: std::path::PathBuf) -> impl Future<Output = ()> + use<> {
+        match std::fs::read(&path).map(|json| serde_json::from_slice::<Book>(&json)) {
+            Ok(Ok(book)) => self.merge(book),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+            Ok(Err(error)) => warn!("ignoring the orders in {}: {error}", path.display()),
+            Err(error) => warn!("cannot read the orders in {}: {error}", path.display()),
+        }
+        let mut book = self.watch();
+        async move {
+            while book.changed().await.is_ok() {
+                let save = || {
+                    let mut file = tempfile::NamedTempFile::new_in(path.with_file_name("."))?;
+                    std::io::Write::write_all(&mut file, &serde_json::to_vec_pretty(&*book.borrow())?)?;
+                    anyhow::Ok(file.persist(&path).map(drop)?)
+                };
+                if let Err(error) = save() {
+                    warn!(
+                        "cannot save the orders to {}, so a restart would forget them: {error}",
+                        path.display()
+                    );
+                }
+            }
+        }
+    }
+
     pub fn book(&self) -> Book {
-        self.0.borrow().clone()
+        self.book.borrow().clone()
     }
 
     /// The orders in force.
     pub fn standing(&self) -> Book {
-        self.0
+        self.book
             .borrow()
             .iter()
             .filter(|(_, order)| order.in_force().is_some())
@@ -88,17 +159,18 @@ impl Orders {
     }
 
     pub fn watch(&self) -> watch::Receiver<Book> {
-        self.0.subscribe()
+        self.book.subscribe()
     }
 
     /// The time of the latest order that this host knows.
     pub fn latest(&self) -> u64 {
-        self.0.borrow().values().map(|order| order.issued).max().unwrap_or(0)
+        self.book.borrow().values().map(|order| order.issued).max().unwrap_or(0)
     }
 
     pub fn brake(&self) -> Option<(f64, Priority)> {
-        match self.0.borrow().get(BRAKE)?.in_force()? {
+        match self.book.borrow().get(BRAKE)?.in_force()? {
             &Terms::Brake { keep, priority } => Some((keep, priority.0)),
+            Terms::Override { .. } => None,
         }
     }
 }
@@ -123,8 +195,7 @@ impl Order {
 
     fn log(&self, subject: &str) {
         let (by, reason) = (&*self.by, &*self.reason);
-        let until =
-            humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(self.until));
+        let until = time_text(self.until);
         match self.in_force() {
             Some(terms) => warn!(subject, by, reason, %until, "in force: {terms}"),
             None if unix_millis().saturating_sub(self.issued) < 60_000 => warn!(subject, by, "withdrawn"),
@@ -136,6 +207,12 @@ impl Order {
 impl std::fmt::Display for Terms {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
+            Self::Override { tenant, class, rate, burst } => write!(
+                f,
+                "{} with a burst of {burst} for {tenant:?} in {}",
+                rate_text(rate.0),
+                class.as_deref().unwrap_or("every class")
+            ),
             Self::Brake { keep, priority } => write!(
                 f,
                 "a brake that keeps {}% of traffic at {} priority and below",

@@ -3,6 +3,7 @@
 mod path;
 mod pattern;
 mod router;
+mod window;
 
 use std::borrow::Cow;
 use std::num::NonZero;
@@ -14,9 +15,11 @@ use sha2::{Digest, Sha256};
 
 pub use self::pattern::Pattern;
 pub use self::router::{Router, TooComplex};
+pub use self::window::{Schedule, Window};
 
 pub struct Policy {
     pub loaded_at: Ticks,
+    pub shadow: bool,
     /// [`ClassId::DEFAULT`] comes first.
     pub classes: Vec<Arc<Class>>,
     pub router: Router,
@@ -109,6 +112,7 @@ pub struct Plan {
     /// Without [`ClassId::DEFAULT`].
     pub limits: Limits,
     pub max_priority: Priority,
+    pub shadow: bool,
     pub max_in_flight: Option<NonZero<u32>>,
 }
 
@@ -121,6 +125,10 @@ pub struct Tenant {
     /// Whether the configuration names the plan.
     pub has_own_plan: bool,
     pub claimed_plan: Option<Arc<str>>,
+    /// It beats the plan's.
+    pub shadow: Option<bool>,
+    /// The first that is open and has a limit for a class counts.
+    pub windows: Option<Arc<[Window]>>,
     pub max_in_flight: Option<NonZero<u32>>,
     pub limits: Limits,
 }
@@ -136,6 +144,8 @@ impl Tenant {
             plan,
             has_own_plan: false,
             claimed_plan: None,
+            shadow: None,
+            windows: None,
             max_in_flight: None,
             limits: Limits::default(),
         }
@@ -191,6 +201,12 @@ impl Caller<'_> {
             Self::Anonymous(_) if class == policy.preflight.0.class => &policy.preflight.1,
             Self::Anonymous(_) => &policy.anonymous,
         }
+    }
+
+    /// Whether its requests are only decided, counted and logged.
+    pub fn is_in_shadow(&self, policy: &Policy, class: ClassId) -> bool {
+        policy.shadow
+            || self.tenant().and_then(|tenant| tenant.shadow).unwrap_or(self.plan(policy, class).shadow)
     }
 
     /// The configured limit for a class, and the entry that it comes from.

@@ -31,10 +31,8 @@ pub fn run(options: &Options) {
         peers::limiter(&rig, "", "tls = { cert = \"site.pem\", key = \"site.key\" }", ""),
         peers::nginx(&rig, "ssl http2"),
     ];
-    let asking = format!(
-        r#"location / {{ auth_request /_limiter; proxy_pass http://api; }}
-           location = /_limiter {{ proxy_pass http://limiter/nginx; proxy_set_header Connection ""; proxy_set_header X-Forwarded-Method $request_method; proxy_set_header X-Forwarded-Uri $request_uri; }}"#
-    );
+    let asking = r#"location / { auth_request /_limiter; proxy_pass http://api; }
+           location = /_limiter { proxy_pass http://limiter/nginx; proxy_set_header Connection ""; proxy_set_header X-Forwarded-Method $request_method; proxy_set_header X-Forwarded-Uri $request_uri; }"#;
     let asking = [peers::nginx_with(
         &rig,
         "",
@@ -43,7 +41,7 @@ pub fn run(options: &Options) {
             "upstream limiter {{ server 127.0.0.1:{auth_port}; keepalive 512; keepalive_requests 100000000; }}"
         ),
         "",
-        &asking,
+        asking,
     )];
 
     table::heading("Features, in µs of CPU per request", &["", "limiter", "nginx `limit_req`"]);

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: limiter beside its peers, in one run. `docs/benchmarks.md` has the method.
 
+mod advise;
 mod backstop;
 mod cost;
 mod features;
@@ -40,6 +41,8 @@ enum Section {
     Backstop,
     /// A good tenant beside each kind of flood
     Floods,
+    /// The speed and memory of `limiter advise`
+    Advise,
 }
 
 fn main() {
@@ -55,6 +58,7 @@ fn main() {
                 Section::Fleet => fleet::run(),
                 Section::Backstop => backstop::run(),
                 Section::Floods => floods::run(&options),
+                Section::Advise => advise::run(),
             });
         });
     }

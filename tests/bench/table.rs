@@ -27,3 +27,17 @@ pub fn in_turn<C, T>(contenders: &[C], rounds: usize, mut measure: impl FnMut(&C
     }
     results
 }
+
+/// A command's seconds and peak megabytes, by GNU time.
+pub fn time_and_memory(command: &mut std::process::Command) -> (f64, f64) {
+    let started = std::time::Instant::now();
+    let done = std::process::Command::new("time")
+        .args(["--format", "%M"])
+        .arg(command.get_program())
+        .args(command.get_args())
+        .output()
+        .unwrap();
+    let errors = String::from_utf8_lossy(&done.stderr);
+    assert!(done.status.success(), "{errors}");
+    (started.elapsed().as_secs_f64(), errors.lines().last().unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6)
+}

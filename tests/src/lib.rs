@@ -8,6 +8,7 @@ pub mod client;
 pub mod jwt;
 pub mod lab;
 pub mod load;
+pub mod logs;
 pub mod overload;
 pub mod packet;
 pub mod process;

@@ -1,8 +1,10 @@
 //! Black-box tests of the real binary, kernel and Redis. Run them with `cargo xtask test`.
 
+mod advise;
 mod backstop;
 mod bounds;
 mod demo;
+mod exceptions;
 mod fleet;
 mod floods;
 mod identity;

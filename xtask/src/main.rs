@@ -78,7 +78,17 @@ fn lint(sh: &Shell) -> Result<()> {
 fn bench(sh: &Shell, arguments: &[String]) -> Result<()> {
     tools::debian(
         sh,
-        &["iproute2", "ethtool", "nginx", "haproxy", "wrk", "redis-server", "nghttp2-client", "openssl"],
+        &[
+            "iproute2",
+            "ethtool",
+            "nginx",
+            "haproxy",
+            "wrk",
+            "time",
+            "redis-server",
+            "nghttp2-client",
+            "openssl",
+        ],
     )?;
     cmd!(sh, "cargo build --locked --release").run()?;
     let runner = root_runner();

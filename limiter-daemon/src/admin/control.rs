@@ -21,8 +21,14 @@ const PATIENCE: Duration = Duration::from_secs(120);
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
+    Status,
     /// Without terms, it withdraws the order.
-    Order { subject: String, terms: Option<Terms>, lasts: Duration, reason: String },
+    Order {
+        subject: String,
+        terms: Option<Terms>,
+        lasts: Duration,
+        reason: String,
+    },
 }
 
 /// How far an order got.

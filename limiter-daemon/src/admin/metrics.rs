@@ -17,6 +17,11 @@ pub fn render(status: &Status) -> String {
         .flat_map(|(outcome, by)| by.iter().map(move |(by, &count)| ([&**outcome, &**by], count as f64)));
     page.add("decisions_total", "Requests decided.", ["outcome", "by"], decisions);
     page.one("exempt_requests_total", "Requests to exempt routes.", status.exempt_requests as f64);
+    page.one(
+        "shadow_refusals_total",
+        "Refusals that shadow mode let through.",
+        status.shadow_refusals as f64,
+    );
     let failures = status.failures.iter().map(|(cause, &count)| ([&**cause], count as f64));
     page.add("failures_total", "Error responses that the proxy made itself.", ["cause"], failures);
     page.one("connections", "Open client connections.", status.connections as f64);

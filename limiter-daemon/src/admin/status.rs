@@ -25,6 +25,8 @@ pub struct Status {
     /// By outcome, then by who decided.
     pub decisions: ByName<ByName<u64>>,
     pub exempt_requests: u64,
+    /// Refusals that shadow mode let through. They are among the decisions too.
+    pub shadow_refusals: u64,
     /// The proxy's own error responses, by cause.
     pub failures: ByName<u64>,
     pub connections: u64,

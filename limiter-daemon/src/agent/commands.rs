@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use limiter_core::units::Limit;
 use serde_json::{Value, json};
 
 use super::Agent;
 use crate::admin::control::{Reach, Request};
-use crate::config::BackstopMode;
+use crate::config::{BackstopMode, choose};
 use crate::fleet::Link;
 use crate::orders::{Order, Terms};
+use crate::policy::Tenant;
 
 /// How long the other hosts have to confirm an order.
 const CONFIRMATION: Duration = Duration::from_secs(2);
@@ -17,6 +19,7 @@ const CONFIRMATION: Duration = Duration::from_secs(2);
 impl Agent {
     pub(super) async fn command(&self, request: Request, sender: String) -> Result<Value> {
         match request {
+            Request::Status => Ok(json!(self.status())),
             Request::Order { subject, terms, lasts, reason } => {
                 let note = terms.as_ref().map(|terms| self.vet(terms, lasts)).transpose()?.flatten();
                 let by = format!("{sender} on {}", self.name);
@@ -35,6 +38,43 @@ impl Agent {
             humantime::format_duration(Order::LONGEST)
         );
         match terms {
+            Terms::Override { tenant, class, rate, burst } => {
+                let (policy, longest) = (&config.policy, config.overrides.max_duration.0);
+                ensure!(
+                    lasts <= longest,
+                    "an override lasts at most {}; overrides.max_duration sets that",
+                    humantime::format_duration(longest)
+                );
+                let is_listed = policy.tenants.contains_key(&**tenant);
+                let may_exist = is_listed || config.identity.is_open() && Tenant::is_valid_name(tenant);
+                ensure!(
+                    may_exist,
+                    "there is no tenant {tenant:?}; {}",
+                    choose(tenant, policy.tenants.keys().map(|name| &**name))
+                );
+                let covered = policy
+                    .classes
+                    .iter()
+                    .filter(|known| class.as_ref().is_none_or(|name| *known.name == **name));
+                let name = class.as_deref().unwrap_or_default();
+                let unknown = || {
+                    format!(
+                        "there is no class {name:?}; {}",
+                        choose(name, policy.classes.iter().map(|class| &*class.name))
+                    )
+                };
+                let dearest = covered.map(|class| class.dearest).max().with_context(unknown)?;
+                ensure!(
+                    *burst >= dearest,
+                    "a route costs {dearest}, so it could never pass; use --burst {dearest} or more"
+                );
+                ensure!(
+                    Limit::new(rate.0, *burst).is_some(),
+                    "this burst would take more than 400 days to refill"
+                );
+                Ok((!is_listed)
+                    .then(|| format!("the configuration does not list {tenant:?}, so check its spelling")))
+            }
             Terms::Brake { .. } => {
                 ensure!(
                     config.backstop.mode != BackstopMode::Off,

@@ -33,6 +33,7 @@ impl Agent {
             backstop: self.shared.backstop.status(config.backstop.mode),
             orders: self.orders.standing(),
             decisions: by_name(Outcome::ALL.map(|outcome| (outcome.name(), decided(outcome)))),
+            shadow_refusals: Tally::sum(tallies, |tally| &tally.spared),
             exempt_requests: Tally::sum(tallies, |tally| &tally.exempt),
             failures: by_name(
                 Failure::ALL

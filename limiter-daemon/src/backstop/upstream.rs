@@ -175,8 +175,14 @@ impl Upstream {
         // In a queue all wait about as long, and ever longer. Slower requests of mixed lengths do neither.
         let is_queue = delay > reading.baseline.max(2.0 * suspicion.first)
             && median - delay < (0.4 * delay).max(reading.baseline);
-        let (since, is_certain) = (suspicion.since, suspicion.highs >= HIGHS && (configured || is_queue));
-        is_certain.then_some(since)
+        let (since, growth, is_certain) =
+            (suspicion.since, delay - suspicion.first, suspicion.highs >= HIGHS && (configured || is_queue));
+        // Clients that wait for each answer make a delay, but no backlog that grows with it.
+        let [(then, admitted_then, answered_then), (_, admitted, answered)] =
+            [since, now].map(|time| self.totals_at(time));
+        let backlog = (admitted - admitted_then) - (answered - answered_then);
+        let piles_up = backlog * (now - then) >= 0.5 * growth * (answered - answered_then);
+        (is_certain && (configured || piles_up)).then_some(since)
     }
 
     fn steer(&mut self, traffic: &Traffic<'_>, reading: &Reading, failing: bool, now: f64) -> Allowed {

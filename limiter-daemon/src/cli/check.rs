@@ -6,6 +6,8 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::Common;
+use super::explain::significant;
+use crate::policy::configured_limit;
 
 #[derive(Serialize)]
 struct Report {
@@ -15,6 +17,9 @@ struct Report {
     plans: usize,
     tenants: usize,
     keys: usize,
+    /// The rates of every listed tenant and class, and `backstop.capacity`, in units a second.
+    sum_of_limits: f64,
+    capacity: Option<f64>,
     warnings: Vec<String>,
 }
 
@@ -32,6 +37,11 @@ pub fn run(common: &Common) -> Result<()> {
     // The process is about to end, and freeing a million tenants takes a while.
     let config = std::mem::ManuallyDrop::new(config);
     let policy = &config.policy;
+    let classes = || policy.classes.iter().filter(|class| class.id != policy.preflight.0.class);
+    let rates = policy.tenants.values().flat_map(|tenant| {
+        classes()
+            .map(|class| configured_limit(Some(&tenant.limits), &tenant.plan, class.id).0.rate().per_second())
+    });
     common.print(&Report {
         valid: true,
         file: common.config.display().to_string(),
@@ -40,6 +50,8 @@ pub fn run(common: &Common) -> Result<()> {
         tenants: policy.tenants.len(),
         keys: policy.keys.len(),
         warnings: config.warnings(),
+        sum_of_limits: rates.fold(0.0, |sum, rate| sum + rate),
+        capacity: config.backstop.capacity.map(|rate| rate.per_second()),
     })
 }
 
@@ -47,6 +59,16 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { file, routes, plans, tenants, keys, .. } = self;
         self.warnings.iter().try_for_each(|warning| writeln!(f, "warning: {warning}"))?;
-        writeln!(f, "{file} is valid (routes: {routes}, plans: {plans}, tenants: {tenants}, keys: {keys})")
+        writeln!(f, "{file} is valid (routes: {routes}, plans: {plans}, tenants: {tenants}, keys: {keys})")?;
+        write!(f, "all listed tenants' limits add up to {} units a second", significant(self.sum_of_limits))?;
+        match self.capacity {
+            Some(capacity) => writeln!(
+                f,
+                ", {} times the capacity of {}",
+                significant(self.sum_of_limits / capacity),
+                significant(capacity)
+            ),
+            None => writeln!(f, "; backstop.capacity is not set"),
+        }
     }
 }

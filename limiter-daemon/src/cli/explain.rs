@@ -10,14 +10,21 @@ use http::{Method, Uri};
 use serde::Serialize;
 
 use super::{Common, Usage};
-use crate::config::values::rate_text;
+use crate::admin::control::Request;
+use crate::admin::status::Status;
+use crate::config::values::{self, rate_text};
+use crate::orders;
 use crate::policy::{Caller, Source};
+use crate::terms::{self, Origin};
 
 #[derive(Args)]
 pub struct Arguments {
     /// The tenant; leave it out for an anonymous caller
     #[arg(long, short)]
     tenant: Option<String>,
+    /// The instant to explain, such as 2027-11-26T02:30:00Z; by default now
+    #[arg(long, value_name = "TIME", value_parser = values::parse::<jiff::Timestamp>)]
+    at: Option<jiff::Timestamp>,
     /// Such as GET
     #[arg(value_parser = |text: &str| text.to_ascii_uppercase().parse::<Method>())]
     method: Method,
@@ -32,6 +39,9 @@ struct Report {
     /// `None` if no route matches.
     route: Option<String>,
     exempt: bool,
+    shadow: bool,
+    /// Whether the running agent told of its overrides and its backstop.
+    agent_reached: bool,
     #[serde(flatten)]
     charged: Option<Charged>,
 }
@@ -48,6 +58,9 @@ struct Charged {
     units_per_second: f64,
     requests_per_second: f64,
     burst_requests: u32,
+    /// Now, for this priority.
+    backstop_factor: Option<f64>,
+    backstop_signal: Option<&'static str>,
 }
 
 pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
@@ -57,7 +70,7 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
         bail!(Usage("the path must start with a slash".into()));
     }
     let caller = match &arguments.tenant {
-        Some(name) if !policy.tenants.contains_key(&**name) => {
+        Some(name) if !policy.tenants.contains_key(&**name) && !config.identity.is_open() => {
             let fix = crate::config::choose(name, policy.tenants.keys().map(|name| &**name));
             bail!(Usage(format!("there is no tenant {name:?}; {fix}")))
         }
@@ -66,19 +79,34 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
     };
     let route = policy.router.route(&arguments.method, arguments.path.path());
     let (plan, class) = (caller.plan(policy, route.class), &policy.class(route.class).name);
+    let status: Option<Status> = common.call(Request::Status).ok();
+    let mut overrides = status.as_ref().map(|status| orders::overrides(&status.orders)).unwrap_or_default();
+    let time = arguments.at.map_or_else(orders::unix_millis, |at| at.as_millisecond().max(0) as u64);
+    let mut overrides = arguments.tenant.as_ref().and_then(|name| overrides.remove(name)).unwrap_or_default();
+    overrides.retain(|order| arguments.at.is_none() || order.issued <= time);
     let charged = route.charge.map(|charge| {
-        let (limit, source) = caller.limit(policy, route.class);
-        let source = match source {
-            Source::TenantClass => format!("tenants.{caller}.limits.{class}"),
-            Source::TenantDefault => format!("tenants.{caller}.limits.default"),
+        let term = terms::in_force(policy, &caller, policy.class(route.class), &overrides, || time);
+        let (limit, priority) = (term.limit, charge.priority.min(plan.max_priority).name());
+        let backstop = status.as_ref().filter(|_| arguments.at.is_none()).map(|status| &status.backstop);
+        let source = match term.origin {
+            Origin::Override => "an override (see `limiter override list`)".into(),
+            Origin::Window(window, end) => {
+                format!("the window {:?}, open until {}", window.name, orders::time_text(end))
+            }
+            Origin::Configured(Source::TenantClass) => format!("tenants.{caller}.limits.{class}"),
+            Origin::Configured(Source::TenantDefault) => format!("tenants.{caller}.limits.default"),
             _ if !policy.plans.contains_key(&plan.name) => "the built-in anonymous plan".into(),
-            Source::PlanClass => format!("plans.{}.limits.{class}", plan.name),
-            Source::PlanDefault => format!("plans.{}.limits.default", plan.name),
+            Origin::Configured(Source::PlanClass) => format!("plans.{}.limits.{class}", plan.name),
+            Origin::Configured(Source::PlanDefault) => format!("plans.{}.limits.default", plan.name),
         };
         Charged {
             class: class.to_string(),
             cost: charge.cost,
-            priority: charge.priority.min(plan.max_priority).name(),
+            priority,
+            backstop_factor: backstop.map(|backstop| backstop.factors[priority]),
+            backstop_signal: backstop
+                .and_then(|backstop| backstop.signals.get(priority))
+                .map(|signal| signal.name()),
             route_priority: charge.priority.name(),
             rate: rate_text(limit.rate()),
             burst: limit.burst(),
@@ -93,6 +121,8 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
         plan: plan.name.to_string(),
         route: route.pattern.as_ref().map(ToString::to_string),
         exempt: charged.is_none(),
+        shadow: caller.is_in_shadow(policy, route.class),
+        agent_reached: status.is_some(),
         charged,
     })
 }
@@ -125,7 +155,16 @@ impl fmt::Display for Report {
             "requests  {} a second sustained, and {} at once",
             significant(charged.requests_per_second),
             charged.burst_requests
-        )
+        )?;
+        match (charged.backstop_factor, charged.backstop_signal) {
+            (Some(factor), Some(signal)) => {
+                writeln!(f, "backstop  {} of that rate, because of {signal}", significant(factor))?
+            }
+            (Some(_), None) => writeln!(f, "backstop  is not cutting this priority")?,
+            _ if self.agent_reached => {}
+            _ => writeln!(f, "agent     not reached, so overrides and the backstop are left out")?,
+        }
+        if self.shadow { writeln!(f, "shadow    on: nothing is refused") } else { Ok(()) }
     }
 }
 

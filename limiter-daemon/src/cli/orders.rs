@@ -1,16 +1,17 @@
-//! `limiter brake`.
+//! `limiter brake` and `limiter override`.
 
 use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
-use limiter_core::units::Priority;
+use limiter_core::units::{Priority, Rate};
 
 use super::Common;
 use crate::admin::control::{Reach, Request};
+use crate::admin::status::Status;
 use crate::config::values::{self, Text};
-use crate::orders::{self, Terms};
+use crate::orders::{self, Order, Terms};
 
 #[derive(Subcommand)]
 pub enum Brake {
@@ -28,6 +29,37 @@ pub enum Brake {
     /// End the brake now
     Release,
 }
+
+#[derive(Subcommand)]
+pub enum Override {
+    /// Give a tenant another limit for a while, on the whole fleet
+    Set {
+        tenant: String,
+        /// The class; without it, each class gets this limit
+        #[arg(long)]
+        class: Option<String>,
+        /// Such as 500/s
+        #[arg(long, value_parser = values::parse::<Rate>)]
+        rate: Rate,
+        /// By default the rate's number
+        #[arg(long)]
+        burst: Option<u32>,
+        #[command(flatten)]
+        grounds: Grounds,
+    },
+    /// Show the overrides in force
+    List,
+    /// End a tenant's overrides now
+    Clear {
+        tenant: String,
+        /// Only the one for this class
+        #[arg(long)]
+        class: Option<String>,
+    },
+}
+
+#[derive(serde::Serialize)]
+struct Listing(Vec<Order>);
 
 /// What every order needs.
 #[derive(Args)]
@@ -51,6 +83,57 @@ pub fn brake(command: Brake, common: &Common) -> Result<()> {
     }
 }
 
+pub fn override_(command: Override, common: &Common) -> Result<()> {
+    let standing = || {
+        common
+            .call(Request::Status)
+            .map(|status: Status| status.orders.into_iter().filter(|(subject, _)| subject != orders::BRAKE))
+    };
+    match command {
+        Override::Set { tenant, class, rate, burst, grounds } => {
+            let subject = orders::override_subject(&tenant, class.as_deref());
+            order(
+                common,
+                subject,
+                Some((
+                    Terms::Override { tenant, class, rate: Text(rate), burst: burst.unwrap_or(rate.units()) },
+                    grounds,
+                )),
+            )
+        }
+        Override::List => common.print(&Listing(standing()?.map(|(_, order)| order).collect())),
+        Override::Clear { tenant, class } => {
+            let is_meant = |order: &Order| matches!(&order.terms, Some(Terms::Override { tenant: own, class: of, .. }) if *own == tenant && (class.is_none() || *of == class));
+            let results: Vec<_> = standing()?
+                .filter(|(_, order)| is_meant(order))
+                .map(|(subject, _)| order(common, subject, None))
+                .collect();
+            ensure!(
+                !results.is_empty(),
+                "{tenant:?} has no such override; `limiter override list` shows those in force"
+            );
+            results.into_iter().collect()
+        }
+    }
+}
+
+impl fmt::Display for Listing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() {
+            return f.write_str("no override is in force");
+        }
+        let row = |order: &Order| {
+            [
+                order.terms.iter().map(Terms::to_string).collect(),
+                orders::time_text(order.until),
+                order.by.clone(),
+                order.reason.clone(),
+            ]
+        };
+        f.write_str(&crate::table::render(["override", "until", "by", "reason"], self.0.iter().map(row)))
+    }
+}
+
 /// Fails unless it reached every host.
 fn order(common: &Common, subject: String, order: Option<(Terms, Grounds)>) -> Result<()> {
     let (terms, Grounds { lasts, reason }) = order
@@ -71,7 +154,7 @@ impl fmt::Display for Reach {
 }
 
 /// The sign is required, because a bare 0.5 could be meant as a half.
-fn percentage(text: &str) -> Result<f64, &'static str> {
+pub fn percentage(text: &str) -> Result<f64, &'static str> {
     let number = text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
     number
         .filter(|number| (0.0..100.0).contains(number))

@@ -30,6 +30,8 @@ pub struct Main {
     pub buckets: sections::Buckets,
     pub redis: Option<Spanned<super::redis::Section>>,
     pub proxy: sections::Proxy,
+    pub shadow: bool,
+    pub overrides: sections::Overrides,
     pub holds: sections::Holds,
     pub backstop: sections::Backstop,
     pub identity: super::identity::Identity,
@@ -73,6 +75,7 @@ pub struct Route {
 pub struct Plan {
     pub limits: Named<Limit>,
     pub max_priority: Option<Text<Priority>>,
+    pub shadow: bool,
     pub max_in_flight: Option<NonZero<u32>>,
 }
 
@@ -80,6 +83,8 @@ pub struct Plan {
 #[serde(default, deny_unknown_fields)]
 pub struct Tenant {
     pub plan: Option<Spanned<String>>,
+    pub shadow: Option<bool>,
+    pub windows: Vec<super::windows::Entry>,
     pub max_in_flight: Option<NonZero<u32>>,
     pub keys: Vec<Spanned<Text<KeyDigest>>>,
     pub limits: Named<Limit>,

@@ -10,7 +10,9 @@ use toml::Spanned;
 use super::file::{self, Named, Part};
 use super::problem::{Problem, choose};
 use super::source::Source;
-use crate::policy::{self, Class, ClassId, Limits, Plan, Policy, Route, Router, Tenant, configured_limit};
+use crate::policy::{
+    self, Class, ClassId, Limits, Plan, Policy, Route, Router, Tenant, Window, configured_limit,
+};
 
 const MOST_CLASSES: usize = 1000;
 const PREFLIGHT: &str = "cors-preflight";
@@ -19,6 +21,7 @@ const PREFLIGHT: &str = "cors-preflight";
 pub fn compile(
     parts: Vec<(Part, Source)>,
     default_plan: Option<&Spanned<String>>,
+    shadow: bool,
 ) -> Result<Policy, Problem> {
     let main = &parts[0].1;
     let (mut classes, routes) = routes(&parts)?;
@@ -35,6 +38,7 @@ pub fn compile(
     let preflight = Class::new(ClassId(classes.len() as u16), PREFLIGHT, 1);
     let mut policy = Policy {
         loaded_at: crate::clock::now(),
+        shadow,
         preflight: (Route::unmatched(preflight.id), built_in(PREFLIGHT, 100, 1000, &[])),
         default_plan: default_plan.unwrap_or_else(|| Arc::clone(&anonymous)),
         tenants: HashMap::default(),
@@ -142,6 +146,7 @@ fn plans(parts: &[(Part, Source)], classes: &[Arc<Class>]) -> Result<HashMap<Arc
                 default,
                 limits: Limits(own.0.into_iter().filter(|(class, _)| *class != ClassId::DEFAULT).collect()),
                 max_in_flight: entry.max_in_flight,
+                shadow: entry.shadow,
                 max_priority: entry.max_priority.map_or(Priority::Critical, |priority| priority.0),
             };
             check_costs(None, &plan, &entry.limits, classes, source)?;
@@ -187,6 +192,7 @@ fn built_in(name: &str, per_second: u32, burst: u32, classes: &[Arc<Class>]) -> 
         limits: Limits(raised.collect()),
         max_priority: Priority::Normal,
         max_in_flight: None,
+        shadow: false,
     })
 }
 
@@ -207,6 +213,8 @@ fn add_tenant(
     let plan = entry.plan.as_ref().map(|plan| plan_named(&policy.plans, plan, source)).transpose()?;
     let tenant = Arc::new(Tenant {
         has_own_plan: plan.is_some(),
+        shadow: entry.shadow,
+        windows: windows(&entry.windows, classes, source)?,
         max_in_flight: entry.max_in_flight,
         limits: limits(&entry.limits, classes, source)?,
         ..Tenant::new(
@@ -239,6 +247,35 @@ fn add_tenant(
         }
     }
     Ok(())
+}
+
+fn windows(
+    entries: &[super::windows::Entry],
+    classes: &[Arc<Class>],
+    source: &Source,
+) -> Result<Option<Arc<[Window]>>, Problem> {
+    let mut windows = Vec::<Window>::new();
+    for entry in entries {
+        if windows.iter().any(|other| other.name == *entry.name.get_ref()) {
+            return Err(source.at(&entry.name, "the tenant has two windows of this name", "rename one"));
+        }
+        let own = limits(&entry.limits, classes, source)?;
+        for ((name, _), &(id, limit)) in entry.limits.0.iter().zip(&own.0) {
+            // A default may come to serve any class that the window does not name.
+            let served = classes
+                .iter()
+                .filter(|class| class.id == id || id == ClassId::DEFAULT && own.entry(class.id).is_none());
+            if let Some(cost) = served.map(|class| class.dearest).max().filter(|&cost| cost > limit.burst()) {
+                return Err(source.at(
+                    name,
+                    format!("a route costs {cost}, more than this burst, so it could never pass"),
+                    format!("set burst = {cost} or more"),
+                ));
+            }
+        }
+        windows.push(Window::new(entry.name.get_ref().clone(), own, entry.schedule(source)?));
+    }
+    Ok((!windows.is_empty()).then(|| windows.into()))
 }
 
 fn limits(entries: &Named<file::Limit>, classes: &[Arc<Class>], source: &Source) -> Result<Limits, Problem> {

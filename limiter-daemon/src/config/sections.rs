@@ -204,6 +204,18 @@ impl Default for Holds {
     }
 }
 
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Overrides {
+    pub max_duration: Text<Duration>,
+}
+
+impl Default for Overrides {
+    fn default() -> Self {
+        Self { max_duration: Text(Duration::from_secs(7 * 86_400)) }
+    }
+}
+
 /// A whole number in a range.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "u32")]

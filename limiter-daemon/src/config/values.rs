@@ -173,6 +173,12 @@ impl serde::Serialize for Text<Priority> {
     }
 }
 
+impl serde::Serialize for Text<Rate> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&rate_text(self.0))
+    }
+}
+
 impl FromText for Pattern {
     const FORM: &str = r#"a route, such as "GET /v1/orders/{id}""#;
 

@@ -98,6 +98,7 @@ fn account(name: &str, limit: Limit, now: Ticks) -> Arc<Account> {
         limits: Limits::default(),
         max_priority: Priority::Normal,
         max_in_flight: None,
+        shadow: false,
     };
     let caller = Caller::Tenant(Cow::Owned(Arc::new(Tenant::new(name.into(), Arc::new(plan)))));
     Arc::new(Account::new(
@@ -105,6 +106,7 @@ fn account(name: &str, limit: Limit, now: Ticks) -> Arc<Account> {
         bucket,
         &caller,
         &Arc::new(Class::new(ClassId::DEFAULT, "default", 1)),
+        0,
         Arc::default(),
     ))
 }

@@ -104,8 +104,10 @@ impl Keys {
 
     pub fn bucket(&self, account: &Account) -> String {
         let kind = if account.caller.tenant().is_some() { "tenant" } else { "address" };
+        let occurrence =
+            if account.occurrence == 0 { String::new() } else { format!("@{:x}", account.occurrence) };
         format!(
-            "{}:{{{}}}:bucket:{}:{kind}:{}",
+            "{}:{{{}}}:bucket:{}{occurrence}:{kind}:{}",
             self.prefix,
             self.shard(account),
             account.class.name,

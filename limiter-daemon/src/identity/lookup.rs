@@ -150,7 +150,10 @@ impl Directory {
                             ..known
                         },
                     ),
-                    None => self.unknown.insert(digest, now + RETRY_UNKNOWN),
+                    None => {
+                        self.unknown.insert(digest, now + RETRY_UNKNOWN);
+                        place.inspect(|&place| self.guard.failed(place));
+                    }
                 }
             }
         }

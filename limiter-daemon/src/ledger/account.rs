@@ -16,6 +16,10 @@ pub struct Account {
     pub bucket: &'static Bucket,
     pub caller: Caller<'static>,
     pub class: Arc<Class>,
+    /// As in [`crate::terms::Term`].
+    pub occurrence: u64,
+    /// Requests, by outcome.
+    pub outcomes: [AtomicU64; 3],
     pub sync: SyncState,
     pub demand: Demand,
     /// The refusal budget, and when a connection was last held; 0 if none is.
@@ -33,6 +37,7 @@ impl Account {
         bucket: &'static Bucket,
         caller: &Caller<'_>,
         class: &Arc<Class>,
+        occurrence: u64,
         in_flight: Arc<AtomicU32>,
     ) -> Self {
         Self {
@@ -42,6 +47,8 @@ impl Account {
             class: Arc::clone(class),
             sync: SyncState::default(),
             demand: Demand::default(),
+            occurrence,
+            outcomes: Default::default(),
             refusals: Meter::default(),
             held_at: AtomicU64::new(0),
             in_flight,

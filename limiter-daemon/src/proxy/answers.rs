@@ -224,6 +224,9 @@ pub fn refusal(config: &Config, decision: &Decision, echo: &Echo) -> Response<Co
 
 /// Adds the limit headers to the response to an admitted request.
 pub fn stamp(headers: &mut HeaderMap, config: &Config, decision: &Decision, echo: &Echo) {
+    if decision.shadow {
+        return;
+    }
     limit_headers(headers, config, decision, decision.budget.reset.ceil_secs());
     if echo.origin.is_some()
         && !headers::tokens(headers, header::ACCESS_CONTROL_EXPOSE_HEADERS).any(|name| name == "ratelimit")

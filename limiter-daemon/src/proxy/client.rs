@@ -23,7 +23,7 @@ use crate::meter::{Meter, Pace};
 /// would lose the requests that are already on their way.
 const DRAIN_GRACE: Ticks = Ticks::from_millis(500);
 
-/// Reads of up to this many bytes are kept for a second look at a head.
+/// Heads are kept for a second look. So are reads of up to this many bytes, which may be pipelined ones.
 const LONGEST_KEPT: usize = 16 << 10;
 /// How many requests an HTTP/2 client may abandon.
 const RESETS: Pace = Pace::per_second(100, 1000);
@@ -75,6 +75,7 @@ pub struct Client {
     local: IpAddr,
     /// Its admitted requests in flight.
     serving: Cell<u32>,
+    unanswered: Cell<u32>,
     task: usize,
 }
 
@@ -112,6 +113,7 @@ impl Client {
             conduct: Conduct::default(),
             local,
             serving: Cell::new(0),
+            unanswered: Cell::new(0),
             worker,
             origin,
             is_secure,
@@ -125,6 +127,7 @@ impl Client {
         let ticket = self.take_slot();
         let mut turn = Turn::new(self);
         turn.awaits_answer = true;
+        self.unanswered.update(|count| count + 1);
         (turn, ticket)
     }
 
@@ -178,9 +181,11 @@ impl Client {
         let mut recent = self.recently_read.borrow_mut();
         if self.head_since.get().is_none() {
             recent.clear();
+            recent.shrink_to(LONGEST_KEPT);
             self.head_since.set(Some(now).filter(|_| self.turns.get() == 0));
         }
-        if recent.len() + bytes.len() <= LONGEST_KEPT {
+        let is_head = self.turns.get() == 0;
+        if is_head || bytes.len() <= LONGEST_KEPT {
             recent.extend_from_slice(bytes);
         }
     }
@@ -208,6 +213,10 @@ impl Client {
             }
             (0, Some(since)) => Some((since + limits.head_timeout.0, Awaited::Head)),
             (0, None) => idle(limits.idle_timeout.0),
+            // Only our own answers are left, and the client will not take them.
+            _ if self.unanswered.get() == 0 && !self.is_serving() => {
+                idle(limits.head_timeout.0.min(limits.idle_timeout.0))
+            }
             _ => None,
         }
     }
@@ -263,6 +272,7 @@ impl Turn {
 
     /// The response is on its way, and counts against `max_in_flight` until this is dropped.
     pub fn answer(&mut self, seat: Option<Seat>) {
+        self.unanswered.update(|count| count - 1);
         (self.awaits_answer, self.seat) = (false, seat);
     }
 
@@ -287,6 +297,7 @@ impl Drop for Turn {
         if self.awaits_answer && self.is_http2() && !self.resets.take(RESETS, clock::now()) {
             self.resets_too_often.set(true);
         }
+        self.unanswered.update(|count| count - u32::from(self.awaits_answer));
         self.serving.update(|count| count - u32::from(self.serves.get()));
         self.turns.update(|turns| turns - 1);
         if self.turns.get() == 0 {

@@ -86,7 +86,9 @@ async fn http1(client: &Rc<Client>, limits: &Proxy, stream: &mut impl Stream) {
         )
     };
     match (ended, client.tunnel.take()) {
-        (Ok(Ok(())), Some(tunnel)) => Box::pin(relay(stream, unread, *tunnel)).await,
+        (Ok(Ok(())), Some(tunnel)) => {
+            Box::pin(relay(stream, unread, *tunnel, limits.idle_timeout.0.into())).await
+        }
         (Ok(Ok(())), None) if client.abandoned_upload.get() => linger(stream).await,
         (Ok(Err(error)), _) if error.is_parse_version_h2() => {
             Box::pin(http2(client, limits, stream, unread)).await
@@ -138,15 +140,25 @@ async fn http2(client: &Rc<Client>, limits: &Proxy, stream: &mut impl Stream, un
     }
 }
 
-/// Carries an upgraded connection, such as a WebSocket, until either side ends it.
-async fn relay(client: &mut impl Stream, unread: Bytes, mut tunnel: Tunnel) {
+/// Carries an upgraded connection, such as a WebSocket, until one side ends it and the other has had
+/// `patience` to follow.
+async fn relay(client: &mut impl Stream, unread: Bytes, mut tunnel: Tunnel, patience: Duration) {
     let _ = async {
         client.write_all(&tunnel.unread).await?;
         tunnel.upstream.write_all(&unread).await?;
         tokio::try_join!(client.flush(), tunnel.upstream.flush())?;
-        tokio::io::copy_bidirectional(client, &mut tunnel.upstream).await
+        let (client, upstream) = (tokio::io::split(client), tokio::io::split(&mut tunnel.upstream));
+        let (up, down) = (pin!(pump(client.0, upstream.1)), pin!(pump(upstream.0, client.1)));
+        let (ended, other) = futures_util::future::select(up, down).await.factor_first();
+        ended?;
+        timeout(patience, other).await?
     }
     .await;
+}
+
+async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> std::io::Result<()> {
+    tokio::io::copy(&mut from, &mut to).await?;
+    to.shutdown().await
 }
 
 /// Runs `work` until the client misses a deadline.

@@ -200,7 +200,7 @@ fn announce_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
 /// Whether a chunked request also had a `Content-Length`. hyper drops that without a trace, and closes the
 /// connection afterwards, so one that is missed here is still forwarded with a single framing.
 fn had_length(head: &Parts, raw: &[u8]) -> bool {
-    let line = format!("{} {} HTTP/1.1", head.method, head.uri);
+    let line = format!("{} {}", head.method, head.uri);
     let Some(start) = raw.windows(line.len()).position(|bytes| bytes == line.as_bytes()) else {
         return false;
     };

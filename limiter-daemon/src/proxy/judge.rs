@@ -56,7 +56,7 @@ pub async fn judge<'a>(client: &Client, config: &'a Config, case: Case<'_>) -> J
         default_max_in_flight: shared.max_connections(config).div_ceil(4),
     };
     let decision = shared.admission.decide(ask, case.ticket).await;
-    worker.tally().decisions(decision.outcome, decision.by).up();
+    worker.tally().note(&decision);
     shared.backstop.decided(worker.index, decision.account.as_ref(), decision.charge, decision.outcome);
     if decision.by == Decider::Proxy
         && let (Some(bridge), Some(expires), Some(account)) =

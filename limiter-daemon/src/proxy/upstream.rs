@@ -133,13 +133,11 @@ async fn over_another(
     }
     let (trunk, progress) = (worker.pool.trunk(config, upstream).await?, request.body().progress());
     let mut sent = pin!(trunk.borrow_mut().try_send_request(request));
-    let sent = wait(
-        pin!(sleep(Duration::ZERO)),
-        |cx| sent.as_mut().poll(cx),
-        progress.as_deref(),
-        config.proxy.response_timeout.0,
-    )
-    .await;
+    // A gRPC stream may send its head with its first message, and the caller has a deadline of its own.
+    let patience =
+        if needs.grpc { Duration::from_secs(365 * 86_400) } else { config.proxy.response_timeout.0 };
+    let sent =
+        wait(pin!(sleep(Duration::ZERO)), |cx| sent.as_mut().poll(cx), progress.as_deref(), patience).await;
     if !sent.as_ref().is_ok_and(Result::is_ok) {
         worker.pool.retire(&trunk);
     }
