@@ -31,7 +31,9 @@ row! {
         pub(crate) reduced_empty_at: u64[4],
         /// A digest of the caller and the class.
         pub(crate) owner: u64[2],
-        _reserved: u64[2],
+        /// Not 0 if the caller is anonymous.
+        pub anonymous: u64,
+        _reserved: u64,
     }
 }
 
@@ -76,9 +78,12 @@ impl Bucket {
         Some((owner, self.generation.load())).filter(|&(_, generation)| generation != 0)
     }
 
-    /// Frees a row that a dead process left locked.
-    pub fn recover(&self, now: Ticks) {
-        self.full_at.replace(LOCKED, now.0);
+    /// The figures and the units in use of a row that a dead process left. `None` if it is full or not sound.
+    pub fn remains(&self, now: Ticks) -> Option<(Limit, f64)> {
+        let limit = Limit::new(crate::units::Rate::new(1, self.interval())?, self.burst())?;
+        let full_at =
+            Some(Ticks(self.full_at.load())).filter(|&full_at| full_at > now && full_at.0 != LOCKED)?;
+        Some((limit, (full_at - now).0 as f64 / self.pace.load().max(1) as f64))
     }
 
     /// Whether the row has these figures.

@@ -9,11 +9,11 @@ use limiter_core::units::{Charge, Ticks};
 
 use crate::clock;
 use crate::fleet::Fleet;
-use crate::ledger::{Account, Ledger, Rows, Seat};
+use crate::ledger::{Account, Ledger, Seat};
 use crate::orders::{self, Orders};
-use crate::policy::{Caller, Class, ClassId, Policy, Source};
+use crate::policy::{Caller, Class, ClassId, Policy};
 use crate::tables::Tables;
-use crate::terms::{self, Origin, Term};
+use crate::terms::{self, Term};
 
 /// How long a ticket waits for its request. After that it is refunded.
 pub const TICKET_LIFE: Ticks = Ticks::from_millis(100);
@@ -86,8 +86,8 @@ pub struct Ask<'a> {
 }
 
 impl Admission {
-    pub fn new(tables: Tables, rows: Rows, fleet: Option<Arc<Fleet>>, orders: Arc<Orders>) -> Self {
-        Self { tables, ledger: Ledger::new(tables.buckets, rows), fleet, orders, refunds: AtomicU64::new(0) }
+    pub fn new(tables: Tables, ledger: Ledger, fleet: Option<Arc<Fleet>>, orders: Arc<Orders>) -> Self {
+        Self { tables, ledger, fleet, orders, refunds: AtomicU64::new(0) }
     }
 
     /// Charges a request exactly once. A ticket that is not used is refunded.
@@ -97,12 +97,7 @@ impl Admission {
         let charge = Charge { priority: charge.priority.min(plan.max_priority), ..charge };
         let (term, shadow) =
             (self.term(policy, caller, policy.class(class)), caller.is_in_shadow(policy, class));
-        let (limit, rule) = match term.origin {
-            Origin::Override => (term.limit, "override"),
-            Origin::Window(..) => (term.limit, "window"),
-            Origin::Configured(Source::TenantClass | Source::TenantDefault) => (term.limit, "tenant"),
-            Origin::Configured(Source::PlanClass | Source::PlanDefault) => (term.limit, "plan"),
-        };
+        let (limit, rule) = (term.limit, term.origin.name());
         let decision = |outcome, by, budget: Budget, account, seat: Option<Seat>| {
             let seat = seat.filter(|_| outcome == Outcome::Admitted);
             let retry_after = match outcome {

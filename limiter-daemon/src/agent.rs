@@ -1,5 +1,6 @@
 //! Starts the parts, keeps them supplied, and stops them.
 
+mod buckets;
 mod commands;
 mod report;
 
@@ -23,9 +24,10 @@ use crate::backstop::{Backstop, Wiring};
 use crate::config::{Config, Host, KernelMode, Problem};
 use crate::fleet::Fleet;
 use crate::kernel::Kernel;
-use crate::ledger::Rows;
+use crate::ledger::{Ledger, Rows};
 use crate::orders::Orders;
-use crate::proxy::{self, Refusals, Role, Shared, Tally, Workers};
+use crate::proxy::{AccessLog, Refusals, Role, Shared, Tally, Workers};
+use crate::systemd::Inherited;
 use crate::tables::Tables;
 use crate::{admin, clock};
 
@@ -50,24 +52,28 @@ pub struct Agent {
     /// `None` once draining has started.
     workers: RefCell<Option<Workers>>,
     reloads: RefCell<Reloads>,
+    reloading: tokio::sync::Mutex<()>,
     started: Instant,
 }
 
 impl Agent {
-    pub async fn start(config: Config) -> Result<Rc<Self>> {
+    /// `confine` runs once nothing needs privileges any more, and before any other thread starts.
+    pub async fn start(config: Config, confine: fn() -> Result<()>) -> Result<Rc<Self>> {
         let host = config.host.clone();
         config.warnings().iter().for_each(|warning| warn!("{warning}"));
         let default_max_connections = raise_descriptor_limit()?;
+        let mut inherited = Inherited::take()?;
         let addresses = [
             (host.listen, Role::Proxy),
             (host.forward_auth.as_ref().map(|section| section.listen.0), Role::ForwardAuth),
         ];
         let listeners = addresses
             .into_iter()
-            .filter_map(|(address, role)| Some(proxy::listen(address?).map(|listener| (listener, role))));
+            .filter_map(|(address, role)| Some(inherited.listen(address?).map(|listener| (listener, role))));
         let listeners = listeners.collect::<Result<Vec<_>>>()?;
         let listen = listeners[0].0.local_addr()?;
-        let admin = host.admin.listen.map(|address| proxy::listen(address.0)).transpose()?;
+        let admin = host.admin.listen.map(|address| inherited.listen(address.0)).transpose()?;
+        inherited.finish()?;
 
         let control = match control::bind(&host.admin.socket(&config.path)) {
             Err(error) if host.admin.socket.is_none() => {
@@ -88,6 +94,14 @@ impl Agent {
             Err(_) => Tables::in_memory(rows.total())?,
         };
         log_kernel(&kernel, host.kernel.mode == KernelMode::Off || host.listen.is_none());
+        let ledger = Ledger::new(tables.buckets, rows);
+        if let (Ok(kernel), Some(folder)) = (&kernel, &host.kernel.pin_path) {
+            kernel.take_over_pin(folder, listen.port(), |old| ledger.restore(old, clock::now()));
+        }
+        confine()?;
+
+        let access_log = AccessLog::default();
+        access_log.reopen(config.log.access.as_deref())?;
         let name = format!("{} ({listen})", nix::unistd::gethostname()?.display());
         let orders = Arc::new(Orders::default());
         // Whoever has the control socket owns the file too.
@@ -119,12 +133,13 @@ impl Agent {
             backstop: Backstop::start(workers, wiring)?,
             identities: Default::default(),
             holds: Default::default(),
-            admission: Admission::new(tables, rows, fleet, Arc::clone(&orders)),
+            access_log,
+            admission: Admission::new(tables, ledger, fleet, Arc::clone(&orders)),
             bridge: kernel.as_ref().ok().map(|kernel| kernel.bridge),
             tallies: (0..workers).map(|_| Tally::default()).collect(),
             default_max_connections,
         });
-        shared.identities.adopt(&shared.config.load());
+        follow(&shared, &shared.config.load());
         beat(&shared);
         let agent = Rc::new(Self {
             listen,
@@ -132,6 +147,7 @@ impl Agent {
             workers: RefCell::new(Some(Workers::start(&shared, listeners)?)),
             kernel: RefCell::new(kernel),
             reloads: RefCell::default(),
+            reloading: Default::default(),
             started: Instant::now(),
             name,
             orders,
@@ -155,12 +171,13 @@ impl Agent {
                 agent.command(request, sender).await
             }));
         }
-        info!(%listen, workers, "serving");
+        info!(workers, "serving on {listen}");
         Ok(agent)
     }
 
     /// Reads the configuration again. If it is faulty, the old one stays.
     pub async fn reload(&self) -> Result<(), Problem> {
+        let _one_at_a_time = self.reloading.lock().await;
         let (shared, host) = (Arc::clone(&self.shared), self.host.clone());
         let switch = move || {
             let config = Arc::new(shared.config.load_full().reload()?);
@@ -172,7 +189,10 @@ impl Agent {
             }
             let old = shared.config.swap(Arc::clone(&config));
             shared.bridge.inspect(|bridge| bridge.publish(&config));
-            shared.identities.adopt(&config);
+            follow(&shared, &config);
+            if let Err(error) = shared.access_log.reopen(config.log.access.as_deref()) {
+                warn!("the old access log stays open: {error:#}");
+            }
             shared.admission.adopt(&config.policy);
             info!(
                 tenants = config.policy.tenants.len(),
@@ -216,6 +236,11 @@ impl Agent {
         }
         drop(self.kernel.replace(Err("the agent has stopped".into())));
     }
+}
+
+fn follow(shared: &Shared, config: &Config) {
+    shared.identities.adopt(config);
+    shared.admission.fleet.as_ref().inspect(|fleet| fleet.announce_policy(&config.fingerprint));
 }
 
 fn beat(shared: &Shared) {
@@ -264,12 +289,9 @@ fn log_kernel(kernel: &Result<Kernel, String>, is_meant: bool) {
     match kernel {
         Ok(kernel) => {
             for attachment in kernel.attachments() {
-                info!(
-                    interface = attachment.interface,
-                    mode = attachment.mode.name(),
-                    reason = attachment.reason,
-                    "kernel program"
-                );
+                let reason =
+                    attachment.reason.as_ref().map_or(String::new(), |reason| format!(" ({reason})"));
+                info!("the kernel program on {}: {}{reason}", attachment.interface, attachment.mode.name());
             }
         }
         Err(reason) if is_meant => info!("the proxy decides every request: {reason}"),

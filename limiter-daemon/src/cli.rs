@@ -3,10 +3,13 @@
 mod advise;
 mod check;
 mod demo;
+mod doctor;
 mod explain;
 mod key;
+mod manual;
 mod orders;
 mod run;
+mod status;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -54,6 +57,18 @@ enum Command {
     Override(orders::Override),
     /// Propose rates, bursts and windows from access logs
     Advise(advise::Arguments),
+    /// Show what the running agent is doing
+    Status(status::Arguments),
+    /// Show the busiest and the most refused callers, live
+    Top,
+    /// Check what this host lacks, and say how to fix it
+    Doctor,
+    /// Have the running agent reload its configuration, and report a fault in it
+    Reload,
+    /// Remove the TC filters that dead agents left behind, on Linux before 6.6
+    Detach,
+    #[command(hide = true)]
+    Manual { share: PathBuf },
 }
 
 #[derive(Args)]
@@ -101,6 +116,14 @@ pub fn main() -> ExitCode {
         Command::Run => run::run(&common),
         Command::Override(command) => orders::override_(command, &common),
         Command::Advise(arguments) => advise::run(&arguments, &common),
+        Command::Status(arguments) => status::run(arguments, &common),
+        Command::Top => status::top(&common),
+        Command::Doctor => doctor::run(&common),
+        Command::Reload => common
+            .call::<Result<(), String>>(control::Request::Reload)
+            .and_then(|result| Ok(result.map_err(Usage)?)),
+        Command::Detach => crate::kernel::remove_dead_filters(),
+        Command::Manual { share } => manual::write(&share),
         Command::Check => check::run(&common),
         Command::Brake(command) => orders::brake(command, &common),
         Command::Key(command) => key::run(&command, &common),

@@ -35,6 +35,9 @@ pub struct Config {
     /// For the upstream and the identity services.
     pub trust: rustls::ClientConfig,
     pub proxy: Proxy,
+    pub log: Log,
+    /// From [`Policy::fingerprint`].
+    pub fingerprint: String,
     pub overrides: Overrides,
     pub holds: Holds,
     pub backstop: Backstop,
@@ -166,8 +169,10 @@ impl Config {
             parts.push((included.parse()?, included));
         }
         parts.insert(0, (own, source));
+        let policy = policy::compile(parts, main.identity.default_plan.as_ref(), main.shadow)?;
         Ok(Self {
-            policy: policy::compile(parts, main.identity.default_plan.as_ref(), main.shadow)?,
+            fingerprint: policy.fingerprint(),
+            policy,
             host: Host {
                 listen,
                 forward_auth: main.forward_auth,
@@ -181,6 +186,10 @@ impl Config {
             tls,
             trust,
             proxy: main.proxy,
+            log: Log {
+                access: main.log.access.map(|access| path.with_file_name("").join(access)),
+                ..main.log
+            },
             overrides: main.overrides,
             holds: main.holds,
             backstop: main.backstop,

@@ -183,6 +183,10 @@ impl Fleet {
         verdict
     }
 
+    pub fn announce_policy(&self, fingerprint: &str) {
+        fingerprint.clone_into(&mut self.card.lock().policy);
+    }
+
     /// Tells the fleet this host's demand, and returns the other hosts' as it was last heard.
     pub fn exchange_demand(&self, own: Option<[f64; 4]>) -> [f64; 4] {
         let mut card = self.card.lock();

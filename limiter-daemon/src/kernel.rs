@@ -3,6 +3,7 @@
 mod attach;
 mod bridge;
 mod interfaces;
+mod pins;
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -14,11 +15,12 @@ use limiter_core::settings::Counters;
 use limiter_core::shared::Row;
 use serde::{Deserialize, Serialize};
 
-pub use self::attach::{Attachment, Hook};
+pub use self::attach::{Attachment, Hook, remove_dead_filters};
 pub use self::bridge::{Bridge, Slot};
+pub use self::interfaces::describe as describe_interfaces;
 use crate::config::{self, KernelMode};
 use crate::ledger::Rows;
-use crate::tables::{self, Tables};
+use crate::tables::{Mapping, Tables};
 
 /// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!("kernel/limiter.bpf.o");
@@ -123,12 +125,24 @@ impl Kernel {
 
 fn map<T: Row>(ebpf: &Ebpf, name: &str) -> Result<&'static [T]> {
     let Some(Map::Array(array)) = ebpf.map(name) else { bail!("the object has no array {name}") };
+    Ok(rows(array).with_context(|| format!("cannot map {name}"))?.leak())
+}
+
+fn rows<T: Row>(array: &MapData) -> Result<Mapping<T>> {
     let info = array.info()?;
-    anyhow::ensure!(
-        info.value_size() as usize == size_of::<T>(),
-        "{name} has another layout; run `cargo xtask build-ebpf`"
-    );
-    tables::mapped(array.fd().as_fd(), info.max_entries()).with_context(|| format!("cannot map {name}"))
+    anyhow::ensure!(info.value_size() as usize == size_of::<T>(), "its rows have another layout");
+    Ok(Mapping::of(array.fd().as_fd(), info.max_entries())?)
+}
+
+/// Loads the XDP and the TC program without attaching them, and returns the verifier's work for each.
+pub fn verify() -> Result<[u32; 2]> {
+    let mut ebpf = EbpfLoader::new()
+        .btf(None)
+        .load(OBJECT)
+        .map_err(|error| explain("cannot create the BPF maps", error.into()))?;
+    let xdp = attach::xdp_program(&mut ebpf)?.info()?;
+    Ok([xdp, attach::tc_program(&mut ebpf)?.info()?]
+        .map(|info| info.verified_instruction_count().unwrap_or(0)))
 }
 
 /// Names the fix for the usual cause.

@@ -57,6 +57,8 @@ pub struct Ledger {
     accounts: DashMap<u128, Arc<Account>, foldhash::fast::RandomState>,
     /// By caller, for as long as it has an account.
     in_flight: DashMap<u128, Arc<AtomicU32>, foldhash::fast::RandomState>,
+    /// The rows that were carried over from an earlier run, and have no account yet.
+    restored: Mutex<foldhash::HashMap<u128, BucketId>>,
     tenants: Region,
     anonymous: Region,
     shared: Region,
@@ -77,10 +79,34 @@ impl Ledger {
         Self {
             buckets,
             accounts: DashMap::default(),
+            restored: Mutex::default(),
             in_flight: DashMap::default(),
             tenants: Region::new(0..rows.tenants, 2048),
             anonymous: Region::new(rows.tenants..shared, 32),
             shared: Region::new(shared..rows.total(), rows.shared),
+        }
+    }
+
+    /// Carries over what an earlier run's table says was spent. The ledger must be new.
+    pub fn restore(&self, old: &[Bucket], now: Ticks) {
+        for (old, (owner, _), (limit, used)) in
+            old.iter().filter_map(|old| Some((old, old.owner()?, old.remains(now)?)))
+        {
+            let region = if old.anonymous.load() == 0 { &self.tenants } else { &self.anonymous };
+            let mut hand = region.hand.lock();
+            let Some((slot, bucket)) =
+                region.slots.clone().nth(*hand as usize).map(|slot| (slot, &self.buckets[slot as usize]))
+            else {
+                continue;
+            };
+            *hand += 1;
+            self.restored.lock().extend(
+                bucket
+                    .assign(owner, limit, old.dearest(), now, now)
+                    .map(|generation| (owner, BucketId { slot, generation })),
+            );
+            bucket.anonymous.store(old.anonymous.load());
+            bucket.adjust(now, |_| used);
         }
     }
 
@@ -146,22 +172,28 @@ impl Ledger {
             return Some(opened_meanwhile);
         }
         let owner = owner(caller, class, occurrence);
-        for _ in 0..region.probes.min(region.slots.len() as u32) {
+        let restored = self.restored.lock().remove(&owner);
+        let try_next = |_| {
             let slot = region.slots.start + (*hand % region.slots.len() as u64) as u32;
             *hand += 1;
             let bucket = &self.buckets[slot as usize];
-            if let Some(generation) =
-                self.take_row(bucket, now, || bucket.assign(owner, limit, class.dearest, now - REST, now))
-            {
-                let id = BucketId { slot, generation };
-                let in_flight = Arc::clone(&self.in_flight.entry(caller.digest()).or_default());
-                let account = Arc::new(Account::new(id, bucket, caller, class, occurrence, in_flight));
-                self.accounts.insert(owner, Arc::clone(&account));
-                return Some(account);
-            }
-        }
-        region.overflows.fetch_add(1, Ordering::Relaxed);
-        None
+            self.take_row(bucket, now, || bucket.assign(owner, limit, class.dearest, now - REST, now))
+                .map(|generation| BucketId { slot, generation })
+        };
+        let Some(id) =
+            restored.or_else(|| (0..region.probes.min(region.slots.len() as u32)).find_map(try_next))
+        else {
+            region.overflows.fetch_add(1, Ordering::Relaxed);
+            return None;
+        };
+        let (bucket, in_flight) = (
+            &self.buckets[id.slot as usize],
+            Arc::clone(&self.in_flight.entry(caller.digest()).or_default()),
+        );
+        bucket.anonymous.store(caller.tenant().is_none().into());
+        let account = Arc::new(Account::new(id, bucket, caller, class, occurrence, in_flight));
+        self.accounts.insert(owner, Arc::clone(&account));
+        Some(account)
     }
 
     /// Runs `assign` on a row that is unused, or whose account can be closed.
@@ -169,6 +201,9 @@ impl Ledger {
         let Some((previous, _)) = bucket.owner() else { return assign() };
         if bucket.backlog(now - REST) > Ticks::ZERO {
             return None;
+        }
+        if self.restored.lock().remove(&previous).is_some() {
+            return assign();
         }
         let mut generation = None;
         // The map's lock keeps anyone from picking the account up while the row changes hands.

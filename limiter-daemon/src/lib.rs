@@ -19,6 +19,7 @@ pub mod meter;
 pub mod orders;
 pub mod policy;
 pub mod proxy;
+pub mod systemd;
 pub mod table;
 pub mod tables;
 pub mod terms;

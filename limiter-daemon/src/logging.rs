@@ -5,20 +5,30 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use limiter_core::units::Ticks;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::prelude::*;
 
 use crate::clock;
+use crate::config::LogFormat;
 
-/// Logs to standard error. `LIMITER_LOG` overrides `level`. The kernel program's records arrive
+/// Logs to standard error or the journal. `LIMITER_LOG` overrides `level`. The kernel program's records arrive
 /// through the `log` crate, which this hooks up as well.
-pub fn start(level: &str) {
+pub fn start(level: &str, format: LogFormat) {
     let filter = EnvFilter::try_from_env("LIMITER_LOG").unwrap_or_else(|_| EnvFilter::new(level));
-    let terminal = std::io::stderr().is_terminal();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(terminal)
-        .with_target(false)
-        .init();
+    let logs = tracing_subscriber::registry().with(filter);
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let journal = (format == LogFormat::Journald || format == LogFormat::Auto && is_stderr_the_journal())
+        .then(tracing_journald::layer);
+    match journal {
+        Some(Ok(journal)) => logs.with(journal.with_field_prefix(None)).init(),
+        _ if format == LogFormat::Json => logs.with(lines.json().flatten_event(true)).init(),
+        _ => logs.with(lines.with_ansi(std::io::stderr().is_terminal())).init(),
+    }
+}
+
+/// The variable alone would not tell: a child with its output redirected inherits it.
+fn is_stderr_the_journal() -> bool {
+    let own = nix::sys::stat::fstat(std::io::stderr()).map(|file| format!("{}:{}", file.st_dev, file.st_ino));
+    own.is_ok_and(|own| std::env::var("JOURNAL_STREAM") == Ok(own))
 }
 
 /// Lets a log line that traffic can trigger through once in ten seconds.

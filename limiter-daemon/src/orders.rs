@@ -197,8 +197,12 @@ impl Order {
         let (by, reason) = (&*self.by, &*self.reason);
         let until = time_text(self.until);
         match self.in_force() {
-            Some(terms) => warn!(subject, by, reason, %until, "in force: {terms}"),
-            None if unix_millis().saturating_sub(self.issued) < 60_000 => warn!(subject, by, "withdrawn"),
+            Some(terms) => {
+                warn!(subject, by, reason, %until, "in force until {until}: {terms}; by {by}, because {reason:?}")
+            }
+            None if unix_millis().saturating_sub(self.issued) < 60_000 => {
+                warn!(subject, by, "{subject:?} was withdrawn by {by}")
+            }
             None => {}
         }
     }

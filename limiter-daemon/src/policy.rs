@@ -1,5 +1,6 @@
 //! Who may spend how much on what. [`crate::config`] builds a policy, and only a valid one.
 
+mod fingerprint;
 mod path;
 mod pattern;
 mod router;

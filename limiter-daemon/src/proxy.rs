@@ -3,6 +3,7 @@
 //! A request's path is `worker` (accept), `connection` (HTTP), `exchange` and `judge` (decide), then `answers`
 //! or `upstream`.
 
+mod access_log;
 mod answers;
 mod body;
 mod client;
@@ -26,6 +27,7 @@ use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
+pub use self::access_log::AccessLog;
 pub use self::answers::Failure;
 pub use self::client::Role;
 pub use self::holds::Holds;
@@ -45,6 +47,7 @@ pub struct Shared {
     pub admission: Admission,
     pub identities: Identities,
     pub holds: Holds,
+    pub access_log: AccessLog,
     pub bridge: Option<&'static Bridge>,
     /// One for each worker.
     pub tallies: Box<[Tally]>,
@@ -70,7 +73,7 @@ pub fn listen(address: SocketAddr) -> Result<std::net::TcpListener> {
 }
 
 /// Accepted connections inherit these options, which saves system calls on each.
-fn prepare(socket: Socket) -> std::io::Result<std::net::TcpListener> {
+pub fn prepare(socket: Socket) -> std::io::Result<std::net::TcpListener> {
     socket.set_nonblocking(true)?;
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(

@@ -2,6 +2,7 @@
 #![expect(unsafe_code, reason = "views mapped memory as rows")]
 
 use std::io;
+use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 
 use limiter_core::bucket::Bucket;
@@ -22,25 +23,37 @@ impl Tables {
     }
 }
 
-/// Maps the rows of a `BPF_F_MMAPABLE` array.
-pub fn mapped<T: Row>(array: BorrowedFd<'_>, rows: u32) -> io::Result<&'static [T]> {
-    Ok(leak(options::<T>(rows).map_raw(&array)?))
+/// Rows in mapped memory.
+pub struct Mapping<T>(MmapRaw, PhantomData<T>);
+
+impl<T: Row> Mapping<T> {
+    /// The rows of a `BPF_F_MMAPABLE` array.
+    pub fn of(array: BorrowedFd<'_>, rows: u32) -> io::Result<Self> {
+        Ok(Self(options::<T>(rows).map_raw(&array)?, PhantomData))
+    }
+
+    pub fn leak(self) -> &'static [T] {
+        Box::leak(Box::new(self))
+    }
+}
+
+impl<T: Row> std::ops::Deref for Mapping<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the mapping is page-aligned and outlives the borrow. A `Row` is valid for any bytes, and
+        // is made of atomic cells, so others may write to it.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / size_of::<T>()) }
+    }
 }
 
 /// Zeroed rows, which take memory only once they are written.
 fn zeroed<T: Row>(rows: u32) -> io::Result<&'static [T]> {
-    Ok(leak(options::<T>(rows).map_anon()?.into()))
+    Ok(Mapping(options::<T>(rows).map_anon()?.into(), PhantomData).leak())
 }
 
 fn options<T>(rows: u32) -> MmapOptions {
     let mut options = MmapOptions::new();
     options.len(rows as usize * size_of::<T>());
     options
-}
-
-fn leak<T: Row>(memory: MmapRaw) -> &'static [T] {
-    let memory = Box::leak(Box::new(memory));
-    // SAFETY: the mapping is page-aligned and never unmapped. A `Row` is valid for any bytes, and is
-    // made of atomic cells, so others may write to it.
-    unsafe { std::slice::from_raw_parts(memory.as_ptr().cast(), memory.len() / size_of::<T>()) }
 }

@@ -22,6 +22,17 @@ pub enum Origin<'a> {
     Configured(Source),
 }
 
+impl Origin<'_> {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Override => "override",
+            Self::Window(..) => "window",
+            Self::Configured(Source::TenantClass | Source::TenantDefault) => "tenant",
+            Self::Configured(Source::PlanClass | Source::PlanDefault) => "plan",
+        }
+    }
+}
+
 /// `overrides` are the caller's. `time` gives milliseconds since 1970, and is called only if they matter.
 #[inline]
 pub fn in_force<'a>(

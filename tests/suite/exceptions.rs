@@ -125,7 +125,10 @@ fn shadow_mode_counts_and_logs_and_changes_nothing() {
     agent.reload(&format!("shadow = true\n{config}"));
     assert_eq!(agent.get("/", "excepted").status, 200);
     agent.process.end(Signal::SIGTERM);
-    assert!(agent.process.log().contains(
-        r#"would have refused caller="own" class="default" why="quota" rule="plan" limit=2 requests=29"#
-    ));
+    assert!(
+        agent
+            .process
+            .log()
+            .contains(r#"would have refused 29 of "own" in default: quota, by the plan's limit of 2"#)
+    );
 }

@@ -1,7 +1,9 @@
 //! `cargo xtask`: every task installs what it needs, and says so.
 
 mod ebpf;
+mod package;
 mod tools;
+mod vm;
 
 use std::path::Path;
 
@@ -23,6 +25,12 @@ enum Task {
     Lint,
     /// Rebuild the committed kernel object
     BuildEbpf,
+    /// Build a .deb and a tarball in target/package
+    Package,
+    /// Test the package on Debian 12 with systemd, in QEMU
+    Vm,
+    /// Check that the built binary's programs load on Linux 6.1, in QEMU
+    OldKernel,
     /// Measure limiter beside its peers (as root, through sudo)
     Bench {
         /// Passed on to the benchmark; try `-- --help`
@@ -39,6 +47,9 @@ fn main() -> Result<()> {
             let _path = tools::on_path(&sh, &["traefik", "caddy"])?;
             test(&sh, &["--ignored".into()])
         }
+        Task::Package => package::build(&sh).map(drop),
+        Task::Vm => vm::whole_life(&sh),
+        Task::OldKernel => vm::verifier(&sh),
         Task::Lint => lint(&sh),
         Task::BuildEbpf => ebpf::update(&sh),
         Task::Bench { arguments } => bench(&sh, &arguments),
@@ -60,6 +71,8 @@ fn test(sh: &Shell, arguments: &[String]) -> Result<()> {
             "python3-grpcio",
             "python3-websockets",
             "bpftool",
+            "prometheus",
+            "systemd",
         ],
     )?;
     ebpf::verify(sh)?;

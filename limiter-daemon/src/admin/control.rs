@@ -22,6 +22,10 @@ const PATIENCE: Duration = Duration::from_secs(120);
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Status,
+    Tenant(String),
+    Fleet,
+    Top,
+    Reload,
     /// Without terms, it withdraws the order.
     Order {
         subject: String,

@@ -22,6 +22,11 @@ pub fn render(status: &Status) -> String {
         "Refusals that shadow mode let through.",
         status.shadow_refusals as f64,
     );
+    page.one(
+        "access_log_lost_lines_total",
+        "Lines that the disk was too slow for.",
+        status.lost_access_log_lines as f64,
+    );
     let failures = status.failures.iter().map(|(cause, &count)| ([&**cause], count as f64));
     page.add("failures_total", "Error responses that the proxy made itself.", ["cause"], failures);
     page.one("connections", "Open client connections.", status.connections as f64);

@@ -25,6 +25,7 @@ pub struct Status {
     /// By outcome, then by who decided.
     pub decisions: ByName<ByName<u64>>,
     pub exempt_requests: u64,
+    pub lost_access_log_lines: u64,
     /// Refusals that shadow mode let through. They are among the decisions too.
     pub shadow_refusals: u64,
     /// The proxy's own error responses, by cause.
@@ -37,6 +38,7 @@ pub struct Status {
 
 #[derive(Serialize, Deserialize)]
 pub struct Policy {
+    pub digest: String,
     pub tenants: usize,
     pub routes: usize,
     #[serde(flatten)]
@@ -62,4 +64,28 @@ pub struct Kernel {
     pub counts: Counts,
     pub refunded_tickets: u64,
     pub held_buckets: usize,
+}
+
+/// One of a tenant's buckets, on this host.
+#[derive(Serialize, Deserialize)]
+pub struct BucketStatus {
+    pub class: String,
+    pub rate: String,
+    pub burst: u32,
+    /// Where the limit comes from.
+    pub rule: String,
+    pub remaining: u32,
+    /// In the map `lim_buckets`, if it has one.
+    pub row: Option<u32>,
+}
+
+/// One bucket's requests a second, by outcome.
+#[derive(Serialize, Deserialize)]
+pub struct Activity {
+    pub caller: String,
+    pub class: String,
+    pub admitted: u64,
+    pub quota: u64,
+    pub shed: u64,
+    pub held: bool,
 }

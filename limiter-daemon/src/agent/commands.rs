@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use limiter_core::units::Limit;
 use serde_json::{Value, json};
 
-use super::Agent;
+use super::{Agent, buckets};
 use crate::admin::control::{Reach, Request};
 use crate::config::{BackstopMode, choose};
 use crate::fleet::Link;
@@ -20,6 +20,19 @@ impl Agent {
     pub(super) async fn command(&self, request: Request, sender: String) -> Result<Value> {
         match request {
             Request::Status => Ok(json!(self.status())),
+            Request::Tenant(name) => Ok(json!(buckets::of_tenant(&self.shared, &name)?)),
+            Request::Fleet => {
+                let fleet =
+                    self.shared.admission.fleet.as_ref().context("there is no fleet without [redis]")?;
+                let mut cards = fleet.cards(CONFIRMATION, |_| true).await.context("Redis does not answer")?;
+                cards.sort_by(|a, b| a.name.cmp(&b.name));
+                Ok(json!(cards))
+            }
+            Request::Top => {
+                let shared = std::sync::Arc::clone(&self.shared);
+                Ok(json!(tokio::task::spawn_blocking(move || buckets::top(&shared)).await?))
+            }
+            Request::Reload => Ok(json!(self.reload().await.map_err(|problem| problem.to_string()))),
             Request::Order { subject, terms, lasts, reason } => {
                 let note = terms.as_ref().map(|terms| self.vet(terms, lasts)).transpose()?.flatten();
                 let by = format!("{sender} on {}", self.name);

@@ -24,6 +24,7 @@ impl Agent {
             uptime_seconds: self.started.elapsed().as_secs(),
             draining: self.workers.borrow().is_none(),
             policy: status::Policy {
+                digest: config.fingerprint.clone(),
                 tenants: config.policy.tenants.len(),
                 routes: config.policy.router.configured().len(),
                 reloads: self.reloads.borrow().clone(),
@@ -34,6 +35,7 @@ impl Agent {
             orders: self.orders.standing(),
             decisions: by_name(Outcome::ALL.map(|outcome| (outcome.name(), decided(outcome)))),
             shadow_refusals: Tally::sum(tallies, |tally| &tally.spared),
+            lost_access_log_lines: self.shared.access_log.lost.load(std::sync::atomic::Ordering::Relaxed),
             exempt_requests: Tally::sum(tallies, |tally| &tally.exempt),
             failures: by_name(
                 Failure::ALL

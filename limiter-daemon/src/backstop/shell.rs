@@ -185,8 +185,9 @@ impl Diary {
                 high,
                 normal,
                 low,
-                "the backstop {} limits",
-                if enforcing { "is lowering" } else { "would lower" }
+                "the backstop {} limits because of {}: low {low}, normal {normal}, high {high}, critical {critical}",
+                if enforcing { "is lowering" } else { "would lower" },
+                signal.name()
             );
         }
     }

@@ -32,7 +32,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    logging::start("error");
+    logging::start("error", crate::config::LogFormat::Text);
     crate::threads::runtime()?.block_on(async {
         let stop = run::stop_signal()?;
         let (bigcorp, scraper) = (key::generate()?, key::generate()?);
@@ -41,7 +41,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             .replace("@bigcorp@", &KeyDigest::of(bigcorp.as_bytes()).to_string())
             .replace("@scraper@", &KeyDigest::of(scraper.as_bytes()).to_string());
         let folder = tempfile::tempdir()?;
-        let agent = Agent::start(Config::parse(&folder.path().join("demo.toml"), &text)?).await?;
+        let agent = Agent::start(Config::parse(&folder.path().join("demo.toml"), &text)?, || Ok(())).await?;
         let show = async {
             tour(&agent, &bigcorp, &scraper).await?;
             invite(&agent, &bigcorp, &scraper, arguments.serve)?;

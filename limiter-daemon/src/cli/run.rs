@@ -5,7 +5,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::Common;
 use crate::agent::Agent;
-use crate::logging;
+use crate::{logging, systemd};
 
 pub fn run(common: &Common) -> Result<()> {
     let runtime = crate::threads::runtime()?;
@@ -14,8 +14,9 @@ pub fn run(common: &Common) -> Result<()> {
         let mut hangup = signal(SignalKind::hangup())?;
         let stop = stop_signal()?;
         let config = common.load()?;
-        logging::start("info");
-        let agent = Agent::start(config).await?;
+        logging::start("info", config.log.format);
+        let agent = Agent::start(config, systemd::drop_capabilities).await?;
+        tokio::task::spawn_local(systemd::attend());
         let reloads = async {
             while hangup.recv().await.is_some() {
                 // The agent has logged the problem.
@@ -26,6 +27,7 @@ pub fn run(common: &Common) -> Result<()> {
             () = reloads => {}
             () = stop => {}
         }
+        systemd::stopping();
         agent.stop().await;
         Ok(())
     });

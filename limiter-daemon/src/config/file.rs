@@ -30,6 +30,7 @@ pub struct Main {
     pub buckets: sections::Buckets,
     pub redis: Option<Spanned<super::redis::Section>>,
     pub proxy: sections::Proxy,
+    pub log: sections::Log,
     pub shadow: bool,
     pub overrides: sections::Overrides,
     pub holds: sections::Holds,

@@ -71,6 +71,7 @@ pub struct Kernel {
     pub mode: KernelMode,
     /// Empty for those that carry the listen address.
     pub interfaces: Vec<String>,
+    pub pin_path: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -214,6 +215,24 @@ impl Default for Overrides {
     fn default() -> Self {
         Self { max_duration: Text(Duration::from_secs(7 * 86_400)) }
     }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    pub format: LogFormat,
+    pub access: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    /// journald under systemd, and text elsewhere.
+    #[default]
+    Auto,
+    Text,
+    Json,
+    Journald,
 }
 
 /// A whole number in a range.

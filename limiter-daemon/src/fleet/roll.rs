@@ -36,6 +36,8 @@ pub struct Card {
     /// The host's name and its listener.
     pub name: String,
     pub version: String,
+    /// Its policy's fingerprint.
+    pub policy: String,
     /// The time of the latest order that it knows.
     pub orders: u64,
     /// Units a second by priority, if `backstop.capacity` needs them.

@@ -106,6 +106,14 @@ impl Store {
         Ok(levels)
     }
 
+    /// How long an empty batch takes, once connected.
+    pub async fn probe(self) -> Result<Duration> {
+        let batch = |number| Batch { lane: 0, number, inquiry: false, reports: Vec::new() };
+        self.sync(&batch(1)).await?;
+        let started = std::time::Instant::now();
+        self.sync(&batch(2)).await.map(|_| started.elapsed())
+    }
+
     pub async fn run<T: FromRedisValue>(
         &self,
         script: &Script,

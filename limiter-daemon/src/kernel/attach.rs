@@ -2,8 +2,10 @@
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::Ebpf;
+use aya::maps::MapData;
 use aya::programs::tc::{NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle, qdisc_add_clsact};
 use aya::programs::{Link, LinkOrder, SchedClassifier, TcAttachType, Xdp, XdpMode};
+use limiter_core::settings::Settings;
 use serde::{Deserialize, Serialize};
 
 use super::explain;
@@ -92,13 +94,17 @@ fn attach(
     Ok((Hook::Tc, reason))
 }
 
-fn xdp(ebpf: &mut Ebpf, interface: &str) -> Result<()> {
+pub fn xdp_program(ebpf: &mut Ebpf) -> Result<&mut Xdp> {
     let program: &mut Xdp =
         ebpf.program_mut("limiter_xdp").context("the object has no XDP program")?.try_into()?;
     if program.fd().is_err() {
         program.load().map_err(|error| explain("cannot load the XDP program", error.into()))?;
     }
-    program.attach(interface, XdpMode::Driver).map(drop).map_err(|error| {
+    Ok(program)
+}
+
+fn xdp(ebpf: &mut Ebpf, interface: &str) -> Result<()> {
+    xdp_program(ebpf)?.attach(interface, XdpMode::Driver).map(drop).map_err(|error| {
         let error = anyhow::Error::from(error);
         match error.root_cause().downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error) {
             Some(nix::libc::EBUSY | nix::libc::EEXIST) => anyhow!("another XDP program is attached"),
@@ -108,13 +114,18 @@ fn xdp(ebpf: &mut Ebpf, interface: &str) -> Result<()> {
     })
 }
 
-/// Attaches first in the chain, since a program before ours could end it.
-fn tc(ebpf: &mut Ebpf, interface: &str, port: u16) -> Result<()> {
+pub fn tc_program(ebpf: &mut Ebpf) -> Result<&mut SchedClassifier> {
     let program: &mut SchedClassifier =
         ebpf.program_mut("limiter_tc").context("the object has no TC program")?.try_into()?;
     if program.fd().is_err() {
         program.load()?;
     }
+    Ok(program)
+}
+
+/// Attaches first in the chain, since a program before ours could end it.
+fn tc(ebpf: &mut Ebpf, interface: &str, port: u16) -> Result<()> {
+    let program = tc_program(ebpf)?;
     let mut attach =
         |options| program.attach_with_options(interface, TcAttachType::Ingress, options).map(drop);
     if attach(TcAttachOptions::TcxOrder(LinkOrder::first())).is_ok() {
@@ -130,7 +141,7 @@ fn tc(ebpf: &mut Ebpf, interface: &str, port: u16) -> Result<()> {
 }
 
 /// Removes the classic filter of an agent that listened on `port`. Such a filter outlives its process.
-pub fn remove_filter(interface: &str, port: u16) {
+fn remove_filter(interface: &str, port: u16) {
     for priority in FILTER_PRIORITIES {
         if let Ok(link) = SchedClassifierLink::attached(
             interface,
@@ -143,6 +154,28 @@ pub fn remove_filter(interface: &str, port: u16) {
             let _ = link.detach();
         }
     }
+}
+
+/// Finds dead agents by their maps, and not by the configuration, which may have changed since.
+pub fn remove_dead_filters() -> Result<()> {
+    anyhow::ensure!(nix::unistd::geteuid().is_root(), "only root can list the BPF maps");
+    for info in aya::maps::loaded_maps() {
+        let info = info.ok().filter(|info| info.name() == b"lim_settings");
+        let Some(settings) =
+            info.and_then(|info| super::rows::<Settings>(&MapData::from_id(info.id()).ok()?).ok())
+        else {
+            continue;
+        };
+        // A living agent beats twenty times a second.
+        let heartbeat = settings[0].heartbeat.load();
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        if settings[0].heartbeat.load() == heartbeat {
+            for interface in &nix::net::if_::if_nameindex()? {
+                remove_filter(&interface.name().to_string_lossy(), settings[0].port.load() as u16);
+            }
+        }
+    }
+    Ok(())
 }
 
 fn filter_handle(port: u16) -> TcHandle {

@@ -46,7 +46,7 @@ pub fn choose(named: &[String], listener: IpAddr) -> Result<Vec<Interface>> {
     let describe = |name: &str| {
         let kind = match links.get(name) {
             Some(&libc::ARPHRD_LOOPBACK) => Kind::Loopback,
-            Some(&libc::ARPHRD_ETHER) if is_veth(name) => Kind::Veth,
+            Some(&libc::ARPHRD_ETHER) if driver(name).as_deref() == Some("veth") => Kind::Veth,
             Some(&libc::ARPHRD_ETHER) => Kind::Ethernet,
             _ => {
                 let known = || links.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
@@ -61,6 +61,24 @@ pub fn choose(named: &[String], listener: IpAddr) -> Result<Vec<Interface>> {
     names.into_iter().map(describe).collect()
 }
 
+/// Each interface with its driver, and the hook that `auto` would try.
+pub fn describe(named: &[String], listener: IpAddr) -> Result<String> {
+    let describe = |Interface { name, kind }: &Interface| {
+        let hook = match kind {
+            Kind::Loopback | Kind::Veth => "TC",
+            Kind::Ethernet => "XDP if the driver takes it, else TC",
+            Kind::Other => "none, as it is not Ethernet",
+        };
+        format!("{name} ({}): {hook}", driver(name).unwrap_or("no driver".into()))
+    };
+    let interfaces = choose(named, listener)?;
+    anyhow::ensure!(
+        interfaces.iter().any(|interface| interface.kind != Kind::Other),
+        "no Ethernet interface carries {listener}"
+    );
+    Ok(interfaces.iter().map(describe).collect::<Vec<_>>().join("; "))
+}
+
 fn ip(entry: &InterfaceAddress) -> Option<IpAddr> {
     let address = entry.address?;
     address
@@ -71,9 +89,9 @@ fn ip(entry: &InterfaceAddress) -> Option<IpAddr> {
 
 /// Asks the driver for its name. sysfs would answer for the namespace that mounted it.
 #[expect(unsafe_code, reason = "the ethtool ioctl has no safe wrapper")]
-fn is_veth(name: &str) -> bool {
+fn driver(name: &str) -> Option<String> {
     const ETHTOOL_GDRVINFO: u32 = 3;
-    let Ok(socket) = std::os::unix::net::UnixDatagram::unbound() else { return false };
+    let socket = std::os::unix::net::UnixDatagram::unbound().ok()?;
     // `struct ethtool_drvinfo`: the command, then the driver's name.
     let mut info = [0u32; 49];
     info[0] = ETHTOOL_GDRVINFO;
@@ -86,5 +104,12 @@ fn is_veth(name: &str) -> bool {
     }
     // SAFETY: the request names a buffer of the size that this command writes.
     let answered = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) } == 0;
-    answered && info[1].to_ne_bytes() == *b"veth" && info[2] == 0
+    answered.then(|| {
+        info[1..9]
+            .iter()
+            .flat_map(|word| word.to_ne_bytes())
+            .take_while(|&byte| byte != 0)
+            .map(char::from)
+            .collect()
+    })
 }

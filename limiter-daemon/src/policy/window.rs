@@ -55,6 +55,17 @@ impl Window {
     }
 }
 
+impl std::fmt::Display for Window {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.schedule {
+            Schedule::Once(span) => write!(f, "{} {span:?}", self.name),
+            Schedule::Recurring { cron, zone, millis } => {
+                write!(f, "{} {cron} {:?} {millis}", self.name, zone.iana_name())
+            }
+        }
+    }
+}
+
 /// The last start up to `time`, and the next one. A local time that the clocks skip comes that much
 /// later, and one that they repeat counts the first time.
 fn starts_around(cron: &Cron, zone: &TimeZone, time: u64) -> (Option<u64>, u64) {

@@ -73,7 +73,20 @@ async fn proxy(
         bodiless: upload.is_end_stream(),
         ticket,
     };
-    let Judgement { caller, decision, .. } = judge(turn, config, case).await;
+    let judgement = judge(turn, config, case).await;
+    let Judgement { caller, decision, .. } = &judgement;
+    let asked = config.log.access.is_some().then(|| (head.method.clone(), head.uri.clone()));
+    let log = |response: &Response<Content>| {
+        if let Some((method, uri)) = &asked {
+            worker.shared.access_log.add(
+                method,
+                uri.path(),
+                echo.request_id.as_ref(),
+                &judgement,
+                response.status(),
+            );
+        }
+    };
     if let Some(refused) = decision.as_ref().filter(|decision| decision.refuses()) {
         if let Some(account) = &refused.account {
             worker.shared.holds.refused(
@@ -84,7 +97,9 @@ async fn proxy(
                 refused.at,
             );
         }
-        return (answers::refusal(config, refused, &echo), decision);
+        let response = answers::refusal(config, refused, &echo);
+        log(&response);
+        return (response, judgement.decision);
     }
     turn.serve();
 
@@ -103,13 +118,14 @@ async fn proxy(
     .await;
     if let Some(fate) = decision.as_ref().and_then(|decision| fate(&response, decision, progress.as_deref()))
     {
-        worker.shared.backstop.answered(worker.index, endpoint, &caller, fate);
+        worker.shared.backstop.answered(worker.index, endpoint, caller, fate);
     }
     let mut response = response.unwrap_or_else(fail);
-    if let Some(decision) = &decision {
+    if let Some(decision) = decision {
         answers::stamp(response.headers_mut(), config, decision, &echo);
     }
-    (response, decision)
+    log(&response);
+    (response, judgement.decision)
 }
 
 /// What a forwarded request says about the upstream's load. A slow client says nothing, and nor does

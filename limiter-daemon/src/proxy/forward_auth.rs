@@ -35,9 +35,14 @@ pub async fn answer(client: &Client, config: &Config, head: Parts) -> Response<C
     let path = absolute.as_ref().map_or(&*uri, Uri::path);
 
     let case = Case { method: &method, path, headers: &head.headers, bodiless: true, ticket: None };
-    let Judgement { caller, decision, .. } = judge(client, config, case).await;
+    let judgement = judge(client, config, case).await;
+    let Judgement { caller, decision, .. } = &judgement;
+    let log = |status| {
+        client.worker.shared.access_log.add(&method, path, echo.request_id.as_ref(), &judgement, status)
+    };
     if let Some(refused) = decision.as_ref().filter(|decision| decision.refuses()) {
         let refusal = answers::refusal(config, refused, &echo);
+        log(refusal.status());
         return if head.uri.path() == NGINX { for_nginx(refusal) } else { refusal };
     }
     let mut response = Response::new(Content::Own(Bytes::new()));
@@ -46,7 +51,8 @@ pub async fn answer(client: &Client, config: &Config, head: Parts) -> Response<C
         headers::X_LIMITER_TENANT,
         headers::value(caller.tenant().map_or(Vec::new(), |tenant| tenant.name.as_bytes().to_vec())),
     );
-    decision.inspect(|decision| answers::stamp(response.headers_mut(), config, decision, &echo));
+    log(response.status());
+    decision.as_ref().inspect(|decision| answers::stamp(response.headers_mut(), config, decision, &echo));
     response
 }
 

@@ -119,7 +119,7 @@ impl Holds {
             )
             && self.log.take(LOG_LINES, now)
         {
-            warn!(address = %peer, "limiting new connections: it opens one for each refused request");
+            warn!(address = %peer, "limiting new connections from {peer}: it opens one for each refused request");
         }
     }
 
@@ -131,7 +131,7 @@ impl Holds {
         {
             account.held_at.store(0, Relaxed);
             if logged {
-                info!(caller = ?account.caller.to_string(), class = &*account.class.name, "a hold has ended");
+                info!(caller = ?account.caller.to_string(), class = &*account.class.name, "a hold has ended for {}", account.caller);
             }
         }
     }
@@ -145,7 +145,7 @@ impl Holds {
         if account.held_at.swap(now.0, Relaxed) == 0 {
             let logged = self.log.take(LOG_LINES, now);
             if logged {
-                warn!(caller = ?account.caller.to_string(), class = &*account.class.name, "a hold has started: the caller floods, and ignores Retry-After");
+                warn!(caller = ?account.caller.to_string(), class = &*account.class.name, "a hold has started for {}, which ignores Retry-After", account.caller);
             }
             self.held.lock().push((Arc::clone(account), logged));
         }

@@ -9,8 +9,8 @@ use limiter_core::tokens::Learned;
 use super::client::Client;
 use crate::admission::{Ask, Decider, Decision};
 use crate::config::Config;
-use crate::identity;
-use crate::policy::Caller;
+use crate::identity::{self, Proof};
+use crate::policy::{Caller, Route};
 
 pub struct Case<'a> {
     pub method: &'a Method,
@@ -22,6 +22,8 @@ pub struct Case<'a> {
 
 pub struct Judgement<'a> {
     pub caller: Caller<'a>,
+    pub proof: Option<Proof>,
+    pub route: &'a Route,
 
     /// `None` on an exempt route.
     pub decision: Option<Decision>,
@@ -38,6 +40,7 @@ pub async fn judge<'a>(client: &Client, config: &'a Config, case: Case<'_>) -> J
     } else {
         shared.identities.identify(config, case.headers, peer, address).await
     };
+    let proof = identified.as_ref().map(|identified| identified.by);
     let (caller, expires) = match identified {
         Some(identified) => (Caller::Tenant(identified.tenant), Some(identified.until)),
         None => (Caller::anonymous(address()), None),
@@ -46,7 +49,7 @@ pub async fn judge<'a>(client: &Client, config: &'a Config, case: Case<'_>) -> J
     let Some(charge) = route.charge else {
         shared.admission.refund(case.ticket);
         worker.tally().exempt.up();
-        return Judgement { caller, decision: None };
+        return Judgement { caller, proof, route, decision: None };
     };
     let ask = Ask {
         policy,
@@ -69,7 +72,7 @@ pub async fn judge<'a>(client: &Client, config: &'a Config, case: Case<'_>) -> J
         };
         bridge.learn(config, case.headers, peer, route.class, learned, decision.at);
     }
-    Judgement { caller, decision: Some(decision) }
+    Judgement { caller, proof, route, decision: Some(decision) }
 }
 
 pub fn address(client: &Client, config: &Config, headers: &HeaderMap) -> IpAddr {

@@ -61,20 +61,21 @@ impl Refusals {
         all.sort_by_key(|(_, entry)| std::cmp::Reverse(entry.requests));
         for ((_, why, shadow), Entry { caller, class, rule, limit, requests }) in all.iter().take(MOST_LISTED)
         {
+            // journalctl shows only the message, so it repeats the fields.
+            let (class, verb) = (&*class.name, if *shadow { "would have refused" } else { "refused" });
             info!(
                 caller,
-                class = &*class.name,
+                class,
                 why,
                 rule,
                 limit,
                 requests,
-                "{}",
-                if *shadow { "would have refused" } else { "refused" }
+                "{verb} {requests} of {caller:?} in {class}: {why}, by the {rule}'s limit of {limit}"
             );
         }
         others += all.iter().skip(MOST_LISTED).map(|(_, entry)| entry.requests).sum::<u64>();
         if others > 0 {
-            info!(requests = others, "refused, or would have refused, other callers");
+            info!(requests = others, "refused, or would have refused, {others} of other callers");
         }
     }
 }

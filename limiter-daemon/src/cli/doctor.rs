@@ -1,0 +1,116 @@
+//! `limiter doctor`: what this host lacks, and the fix. It attaches nothing.
+
+use std::fmt;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Serialize;
+
+use super::Common;
+use crate::backstop::Gauge;
+use crate::config::Config;
+use crate::fleet::Store;
+use crate::{kernel, table, threads};
+
+#[derive(Serialize)]
+struct Finding {
+    check: &'static str,
+    ok: bool,
+    detail: String,
+    fix: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Report(Vec<Finding>);
+
+pub fn run(common: &Common) -> Result<()> {
+    let mut report = Report(Vec::new());
+    let mut check = |check, fix, result: Result<String>| {
+        report.0.push(Finding {
+            check,
+            ok: result.is_ok(),
+            fix: result.is_err().then_some(fix),
+            detail: result.unwrap_or_else(|error| format!("{error:#}").replace('\n', " ")),
+        });
+    };
+    check("kernel", "use Linux 6.1 or later, or set kernel.mode = \"off\"", release());
+    check("capabilities", "run as root; the packaged unit grants them to the agent", capabilities());
+    let loaded = kernel::verify().map(|[xdp, tc]| {
+        format!("both load; the verifier walked {xdp} instructions for XDP and {tc} for TC")
+    });
+    check(
+        "programs",
+        "fix the two above; without the programs the proxy decides alone, and holds no floods",
+        loaded,
+    );
+    let psi = Gauge::open().psi_error.map_or(Ok("readable".into()), |error| Err(error.into()));
+    check("PSI", "boot with psi=1; until then the backstop uses coarser signals", psi);
+    match common.load() {
+        Err(error) => check("configuration", "run `limiter check`", Err(error)),
+        Ok(config) => {
+            let warnings = config.warnings();
+            check(
+                "configuration",
+                "correct the file",
+                if warnings.is_empty() { Ok("valid".into()) } else { Err(anyhow!(warnings.join("; "))) },
+            );
+            if let Some(listen) = config.host.listen {
+                check(
+                    "drivers",
+                    "set kernel.interfaces",
+                    kernel::describe_interfaces(&config.host.kernel.interfaces, listen.ip()),
+                );
+            }
+            if config.host.redis.is_some() {
+                check(
+                    "Redis",
+                    "check [redis], the server's ACL and memory, and that it answers within redis.max_wait",
+                    redis(&config),
+                );
+            }
+        }
+    }
+    common.print(&report)?;
+    ensure!(report.0.iter().all(|finding| finding.ok), "some checks failed");
+    Ok(())
+}
+
+fn release() -> Result<String> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().to_owned();
+    ensure!(
+        aya::util::KernelVersion::current()? >= aya::util::KernelVersion::new(6, 1, 0),
+        "{release} is too old"
+    );
+    Ok(release)
+}
+
+fn capabilities() -> Result<String> {
+    use caps::Capability::{CAP_BPF, CAP_NET_ADMIN, CAP_PERFMON};
+    let held = caps::read(None, caps::CapSet::Effective)?;
+    let missing: Vec<_> = [CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN]
+        .into_iter()
+        .filter(|capability| !held.contains(capability))
+        .collect();
+    ensure!(missing.is_empty(), "{missing:?} are missing");
+    Ok("all there".into())
+}
+
+fn redis(config: &Config) -> Result<String> {
+    let section = config.host.redis.as_ref().context("there is no [redis]")?;
+    let round_trip = threads::runtime()?.block_on(Store::new(section)?.probe())?;
+    ensure!(round_trip <= section.max_wait.into(), "a sync takes {round_trip:.1?}");
+    Ok(format!("a sync takes {round_trip:.1?}"))
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.0.iter().flat_map(|finding| {
+            let verdict = [
+                finding.check.into(),
+                if finding.ok { "ok" } else { "FAILED" }.into(),
+                finding.detail.clone(),
+            ];
+            [verdict].into_iter().chain(finding.fix.map(|fix| [String::new(), "fix:".into(), fix.into()]))
+        });
+        f.write_str(&table::render(["check", "", ""], rows))
+    }
+}

@@ -1,0 +1,177 @@
+//! `limiter status` and `limiter top`.
+
+use std::fmt;
+use std::io::{IsTerminal, Write};
+
+use anyhow::Result;
+use clap::Args;
+use serde::{Deserialize, Serialize};
+
+use super::Common;
+use super::explain::significant;
+use crate::admin::control::Request;
+use crate::admin::status::{Activity, BucketStatus, Status};
+use crate::fleet::Card;
+use crate::{orders, table};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Show this tenant's buckets on this host
+    #[arg(long, short, conflicts_with = "fleet")]
+    tenant: Option<String>,
+    /// Show each host with its version and a digest of its policy
+    #[arg(long)]
+    fleet: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Buckets(Vec<BucketStatus>);
+
+#[derive(Serialize, Deserialize)]
+struct Hosts(Vec<Card>);
+
+#[derive(Serialize)]
+struct Top {
+    activity: Vec<Activity>,
+    status: Status,
+}
+
+pub fn run(arguments: Arguments, common: &Common) -> Result<()> {
+    match arguments.tenant {
+        Some(tenant) => common.print(&common.call::<Buckets>(Request::Tenant(tenant))?),
+        None if arguments.fleet => common.print(&common.call::<Hosts>(Request::Fleet)?),
+        None => common.print(&common.call::<Status>(Request::Status)?),
+    }
+}
+
+/// Live on a terminal; anywhere else it prints one second's figures.
+pub fn top(common: &Common) -> Result<()> {
+    let socket = crate::config::Config::socket(&common.config)?;
+    loop {
+        let call = crate::admin::control::call::<Vec<Activity>>;
+        let top = Top {
+            activity: call(&socket, Request::Top)?,
+            status: crate::admin::control::call(&socket, Request::Status)?,
+        };
+        if common.json || !std::io::stdout().is_terminal() {
+            return common.print(&top);
+        }
+        writeln!(std::io::stdout(), "\x1b[H\x1b[2J{top}\nCtrl-C quits.")?;
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { version, listen, policy, kernel, redis, backstop, .. } = self;
+        let because =
+            |reason: &Option<String>| reason.as_ref().map_or(String::new(), |reason| format!(" ({reason})"));
+        let uptime = humantime::format_duration(std::time::Duration::from_secs(self.uptime_seconds));
+        writeln!(
+            f,
+            "limiter   {version} on {listen}, up {uptime}, {} of {} connections",
+            self.connections, self.max_connections
+        )?;
+        writeln!(f, "policy    {}: {} tenants, {} routes", policy.digest, policy.tenants, policy.routes)?;
+        policy
+            .reloads
+            .reload_error
+            .iter()
+            .try_for_each(|error| writeln!(f, "          the last reload failed: {error}"))?;
+        let hooks: String = kernel
+            .interfaces
+            .iter()
+            .map(|hook| format!(", {} on {}", hook.mode.name(), hook.interface))
+            .collect();
+        writeln!(f, "kernel    {}{}{hooks}", kernel.mode.name(), because(&kernel.reason))?;
+        writeln!(
+            f,
+            "holds     {} buckets now, {} packets dropped",
+            kernel.held_buckets,
+            kernel.counts.held_packets + kernel.counts.dropped_syns
+        )?;
+        writeln!(
+            f,
+            "redis     {}{}, hosts: {}",
+            redis.state.name(),
+            because(&redis.reason),
+            redis.hosts.max(1)
+        )?;
+        let factor = |(priority, factor): (&String, &f64)| {
+            format!(
+                "{priority} {}{}",
+                significant(*factor),
+                because(&backstop.signals.get(priority).map(|signal| signal.name().into()))
+            )
+        };
+        writeln!(f, "backstop  {}", backstop.factors.iter().map(factor).collect::<Vec<_>>().join(", "))?;
+        for (outcome, by) in &self.decisions {
+            writeln!(
+                f,
+                "{outcome:10}{}, of which {} by the kernel",
+                by.values().sum::<u64>(),
+                by.get("kernel").unwrap_or(&0)
+            )?;
+        }
+        let mut orders = self.orders.values().filter_map(|order| Some((order.terms.as_ref()?, order)));
+        orders.try_for_each(|(terms, order)| {
+            writeln!(f, "order     {terms}, until {}: {}", orders::time_text(order.until), order.reason)
+        })
+    }
+}
+
+impl fmt::Display for Buckets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let row = |own: &BucketStatus| {
+            [
+                own.class.clone(),
+                own.rate.clone(),
+                own.burst.to_string(),
+                own.rule.clone(),
+                own.remaining.to_string(),
+                own.row.map_or("-".into(), |row| row.to_string()),
+            ]
+        };
+        f.write_str(&table::render(
+            ["class", "rate", "burst", "from", "remaining", "row"],
+            self.0.iter().map(row),
+        ))
+    }
+}
+
+impl fmt::Display for Hosts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&table::render(
+            ["host", "version", "policy"],
+            self.0.iter().map(|card| [&card.name, &card.version, &card.policy].map(String::clone)),
+        ))?;
+        if self.0.iter().all(|card| card.policy == self.0[0].policy) {
+            Ok(())
+        } else {
+            f.write_str("the hosts' policies differ")
+        }
+    }
+}
+
+impl fmt::Display for Top {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let row = |own: &Activity| {
+            [
+                own.caller.clone(),
+                own.class.clone(),
+                own.admitted.to_string(),
+                own.quota.to_string(),
+                own.shed.to_string(),
+                if own.held { "held" } else { "" }.into(),
+            ]
+        };
+        write!(
+            f,
+            "{}\n{}",
+            self.status,
+            table::render(
+                ["most refused, then busiest", "class", "admitted/s", "429/s", "503/s", ""],
+                self.activity.iter().map(row)
+            )
+        )
+    }
+}

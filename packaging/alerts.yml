@@ -1,0 +1,37 @@
+groups:
+  - name: limiter
+    rules:
+      - alert: LimiterDown
+        expr: up{job="limiter"} == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "The agent does not answer. See `journalctl -u limiter`." }
+      - alert: LimiterShedding
+        expr: min by (instance) (limiter_backstop_factor{priority!="low"}) < 1
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "The backstop is cutting more than low priority. `limiter status` names the signal." }
+      - alert: LimiterUpstreamFailing
+        expr: sum by (instance) (rate(limiter_failures_total{cause=~"upstream_.*|.*_timeout"}[5m])) > 1
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: "Requests get 502 or 504." }
+      - alert: LimiterRedisDegraded
+        expr: limiter_redis_state{state="degraded"} == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "Each host limits on its own. Run `limiter doctor`." }
+      - alert: LimiterReloadFailed
+        expr: limiter_last_reload_failed == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "The file on disk is faulty, so a restart would fail. Run `limiter check`." }
+      - alert: LimiterTableFull
+        expr: increase(limiter_bucket_overflows_total{callers="tenants"}[10m]) > 0
+        labels: { severity: warning }
+        annotations: { summary: "Some tenants go unlimited. Raise `buckets.tenants`." }
+      - alert: LimiterConnectionsRunningOut
+        expr: limiter_connections / limiter_max_connections > 0.8
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "Over 80% of the connections are in use." }

@@ -1,0 +1,138 @@
+//! What an operator sees, and what nobody must see.
+
+use limiter_tests::client::bearer;
+use limiter_tests::process::{output, shell};
+use limiter_tests::redis::{self, Redis};
+use limiter_tests::{Agent, Lab, policy, wait_for};
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::fleet::agents;
+
+const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging");
+
+fn run(agent: &Agent, arguments: &str) -> String {
+    output(&mut agent.command(&arguments.split(' ').collect::<Vec<_>>()))
+}
+
+#[test]
+fn status_top_doctor_and_reload_report_the_agent() {
+    let lab = Lab::new();
+    let redis = Redis::start(&lab);
+    let config = |limit| policy(limit, &["a", "b"]) + &redis::section(redis.address);
+    let agents: [_; 2] = agents(&lab, &config(r#"rate = "500/day""#));
+    agents[0].client().passes(3, "/", "a");
+    assert!(run(&agents[0], "status").contains("redis     connected, hosts: 2"));
+    assert_eq!(
+        serde_json::from_str::<Value>(&run(&agents[0], "status --tenant a --json")).unwrap()[0]["remaining"],
+        497
+    );
+    wait_for("equal policies", || run(&agents[0], "status --fleet").lines().count() == 3);
+    agents[1].reload(&config(r#"rate = "501/day""#));
+    wait_for("the difference", || run(&agents[0], "status --fleet").contains("policies differ"));
+
+    let mut top = agents[0].command(&["top"]).stdout(std::process::Stdio::piped()).spawn().unwrap();
+    wait_for("top", || (agents[0].get("/", "b"), top.try_wait().unwrap().is_some()).1);
+    assert!(
+        String::from_utf8(top.wait_with_output().unwrap().stdout)
+            .unwrap()
+            .lines()
+            .last()
+            .unwrap()
+            .starts_with("b ")
+    );
+
+    let doctor = || String::from_utf8(agents[0].command(&["doctor"]).output().unwrap().stdout).unwrap();
+    assert!(doctor().contains("both load") && doctor().contains("a sync takes"));
+    drop(redis);
+    assert!(doctor().contains("check [redis]"));
+    run(&agents[0], "reload");
+    std::fs::write(&agents[0].config, std::fs::read_to_string(&agents[0].config).unwrap() + "typo = 1")
+        .unwrap();
+    let failed = agents[0].command(&["reload"]).output().unwrap();
+    assert!(
+        failed.status.code() == Some(2)
+            && String::from_utf8_lossy(&failed.stderr).contains("unknown key `typo`")
+    );
+}
+
+#[test]
+fn the_logs_say_who_was_refused_and_no_secret_shows_anywhere() {
+    const SECRET: &str = "s3cr3t";
+    let lab = Lab::new();
+    let redis = Redis::with(&lab, lab.address(), &format!("user gateway on >{SECRET} ~* +@all"), &[]);
+    let key = limiter_daemon::policy::KeyDigest::of(format!("key-{SECRET}").as_bytes());
+    let rest = format!(
+        "[tenants.acme]\nplan = \"p\"\nkeys = [\"{key}\"]\n[log]\nformat = \"json\"\naccess = \"access.log\"\n[buckets]\ntenants = 4\nanonymous = 4\n"
+    );
+    let config = policy(r#"rate = "200/day""#, &[])
+        + &rest
+        + &redis::section(redis.address).replace("//", &format!("//gateway:{SECRET}@"));
+    let mut agent = Agent::start_with(&lab, &config, &["LIMITER_LOG=debug"]);
+    let mut client = agent.client();
+    for _ in 0..210 {
+        client.request("GET", &format!("/orders?token={SECRET}"), &[&bearer(SECRET), "X-Request-Id: r\"1"]);
+    }
+    client.get("/", &format!("unknown-{SECRET}"));
+    let access = || std::fs::read_to_string(lab.path("access.log")).unwrap();
+    wait_for("the access log", || access().lines().count() == 211);
+    let refused: Value = serde_json::from_str(access().lines().nth(209).unwrap()).unwrap();
+    let fields = ["tenant", "request_id", "identified_by", "outcome", "rule", "decided_by"]
+        .map(|name| refused[name].as_str().unwrap());
+    assert_eq!(fields, ["acme", "r\"1", "key", "quota", "plan", "kernel"]);
+    let advice: Value =
+        serde_json::from_str(&run(&agent, &format!("advise --json {}", lab.path("access.log").display())))
+            .unwrap();
+    assert_eq!(
+        (&advice["tenants"][0]["requests"], &advice["tenants"][0]["refused_in_log"]),
+        (&200.into(), &10.into())
+    );
+
+    let process = format!("/proc/{}", agent.process.id());
+    let maps = shell(&format!(
+        "for id in $(awk '/^map_id/ {{ print $2 }}' {process}/fdinfo/* | sort -u); do bpftool -j map dump id $id | tr -d '\", ' | sed s/0x//g; done"
+    ));
+    assert!(
+        maps.contains("full_at") && maps.contains("held_packets") && !maps.contains("733363723374"),
+        "the secret in hex"
+    );
+    let capabilities = shell(&format!("awk '/^CapPrm/ {{ print $2 }}' {process}/task/*/status"));
+    assert!(
+        capabilities
+            .lines()
+            .all(|set| u64::from_str_radix(set, 16).unwrap() & (1 << 12 | 1 << 21 | 3 << 38) == 0)
+    );
+
+    let shown = ["status", "status --json", "status --fleet --json", "status --tenant acme", "check"]
+        .map(|command| run(&agent, command))
+        .concat();
+    let shown = shown + &agent.admin("/metrics").text() + &redis.cli("keys *") + &access();
+    agent.process.end(Signal::SIGTERM);
+    assert!(!(shown + &agent.process.log()).contains(SECRET));
+    let lines: Vec<Value> =
+        agent.process.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(
+        lines
+            .iter()
+            .filter(|line| line["caller"] == "acme")
+            .map(|line| line["requests"].as_u64().unwrap())
+            .sum::<u64>(),
+        10
+    );
+}
+
+#[test]
+fn the_packaged_files_pass_their_checkers() {
+    let lab = Lab::new();
+    let agent = lab.agent(&policy(r#"rate = "5/day""#, &[]));
+    let metrics = agent.admin("/metrics").text();
+    shell(&format!(
+        "promtool check metrics < '{}'; promtool check rules {PACKAGING}/alerts.yml",
+        lab.write("metrics", &metrics).display()
+    ));
+    for name in shell(&format!("grep -o 'limiter_[a-z_]*' {PACKAGING}/alerts.yml")).lines() {
+        assert!(metrics.contains(&format!("# TYPE {name} ")), "{name}");
+    }
+    shell(&format!("systemd-analyze security --offline=true --threshold=30 {PACKAGING}/limiter.service"));
+    shell(&format!("'{}' check --config {PACKAGING}/limiter.toml", limiter_tests::agent::binary().display()));
+}
