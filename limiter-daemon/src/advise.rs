@@ -65,6 +65,9 @@ fn toml(policy: &Policy, findings: &[Finding], zone: &TimeZone) -> String {
     let default_changes = findings.iter().any(|finding| is_default(finding) && finding.proposal.changes);
     for finding @ Finding { proposal, .. } in findings {
         let class = quoted(&finding.class);
+        if let Some(note) = &proposal.note {
+            let _ = writeln!(text, "# {tenant} in {}: {note}.\n", finding.class);
+        }
         // A new default would also take over the classes that rely on the old one.
         let is_inherited = matches!(proposal.source, Source::TenantDefault | Source::PlanDefault);
         if proposal.changes || default_changes && is_inherited {
@@ -126,7 +129,10 @@ impl fmt::Display for Advice {
         )?;
         match &*self.toml {
             "" => writeln!(f, "# Today's policy serves all of this traffic."),
-            toml => write!(f, "# Add each table to the file that holds its tenant.\n\n{toml}"),
+            toml => write!(
+                f,
+                "# Add each table to the file that holds its tenant. If that has inline {{ tables }}, move the figures there.\n\n{toml}"
+            ),
         }
     }
 }

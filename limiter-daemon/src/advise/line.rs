@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use jiff::Timestamp;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
 pub struct Line<'a> {
     /// Seconds since 1970.
@@ -27,17 +28,15 @@ pub struct Parser(String, Option<u32>);
 
 #[derive(Deserialize)]
 struct Json<'a> {
-    #[serde(
-        borrow,
-        alias = "timestamp",
-        alias = "@timestamp",
-        alias = "ts",
-        alias = "time_iso8601",
-        alias = "time_local"
-    )]
-    time: &'a serde_json::value::RawValue,
+    #[serde(borrow, alias = "time_iso8601")]
+    time: Option<&'a RawValue>,
+    #[serde(borrow, alias = "time_local", alias = "@timestamp")]
+    timestamp: Option<&'a RawValue>,
+    #[serde(borrow)]
+    ts: Option<&'a RawValue>,
+    /// Text or a number.
     #[serde(borrow, alias = "tenant_id")]
-    tenant: Option<Text<'a>>,
+    tenant: Option<&'a RawValue>,
     #[serde(borrow, alias = "remote_user")]
     user: Option<Text<'a>>,
     #[serde(borrow, alias = "request_method")]
@@ -51,7 +50,7 @@ struct Json<'a> {
     #[serde(borrow)]
     request: Option<Text<'a>>,
     #[serde(borrow, alias = "status_code")]
-    status: &'a serde_json::value::RawValue,
+    status: &'a RawValue,
 }
 
 /// Inside an `Option`, a bare `Cow` would always be copied.
@@ -83,15 +82,24 @@ impl Parser {
         let json: Json = serde_json::from_str(line).ok()?;
         let named =
             |text: Option<Text<'a>>| text.map(|text| text.0).filter(|name| !matches!(&**name, "" | "-"));
-        let who =
-            named(json.tenant).map(Who::Tenant).or(named(json.user).map(Who::User)).unwrap_or(Who::Nobody);
+        let tenant = json.tenant.map(|raw| {
+            if raw.get().starts_with('"') {
+                serde_json::from_str(raw.get())
+            } else {
+                Ok(Text(raw.get().into()))
+            }
+        });
+        let who = named(tenant.transpose().ok()?)
+            .map(Who::Tenant)
+            .or(named(json.user).map(Who::User))
+            .unwrap_or(Who::Nobody);
         let request = match json.method.zip(json.request_uri.or(json.path).or(json.uri)) {
             Some((method, target)) => Some((method.0, target.0)),
             None => split_request(&json.request?.0)
                 .map(|(method, target)| (method.to_owned().into(), target.to_owned().into())),
         };
         Some(Line {
-            time: self.time(json.time.get().trim_matches('"'))?,
+            time: self.time(json.time.or(json.timestamp).or(json.ts)?.get().trim_matches('"'))?,
             who,
             request,
             status: json.status.get().trim_matches('"').parse().ok()?,

@@ -32,6 +32,8 @@ pub struct Proposal {
     /// Whether today's figures have to change for it.
     pub changes: bool,
     pub window: Option<Window>,
+    /// Why some requests would still be refused.
+    pub note: Option<String>,
     #[serde(skip)]
     pub source: Source,
     #[serde(skip)]
@@ -86,8 +88,8 @@ pub fn propose(policy: &Policy, series: &Series, headroom: f64, zone: &TimeZone)
     let would_refuse = refusals(seconds.iter(), |time| (term(time).occurrence, term(time).limit));
 
     // The windows that exist are left as they are.
-    let ordinary: Vec<_> =
-        seconds.iter().filter(|second| !matches!(term(second.time).origin, Origin::Window(..))).collect();
+    let (windowed, ordinary): (Vec<_>, Vec<_>) =
+        seconds.iter().partition(|second| matches!(term(second.time).origin, Origin::Window(..)));
     let refuses = |seconds: &[&Second]| refusals(seconds.iter().copied(), |_| (0, today)) > 0;
     let served: u64 = series.counts.iter().map(|count| u64::from(count.requests)).sum();
     // What was served to a client that hammers its limit shows the limit, and not the need.
@@ -98,8 +100,8 @@ pub fn propose(policy: &Policy, series: &Series, headroom: f64, zone: &TimeZone)
         class.dearest
     };
     let fit = |seconds: &[&Second]| match hammers {
-        true => fit(seconds, Some(today), 1.0, dearest),
-        false => fit(seconds, None, 1.0 + headroom, dearest),
+        true => fit(seconds, today, None, dearest),
+        false => fit(seconds, today, Some(1.0 + headroom), dearest),
     };
     let recurrence = Recurrence::find(&ordinary).filter(|_| !hammers);
     let is_inside =
@@ -107,13 +109,26 @@ pub fn propose(policy: &Policy, series: &Series, headroom: f64, zone: &TimeZone)
     let (inside, outside): (Vec<_>, Vec<_>) = ordinary.iter().copied().partition(is_inside);
     let window = recurrence.filter(|_| refuses(&inside)).map(|recurrence| recurrence.window(fit(&inside)));
     let rest = if window.is_some() { &outside } else { &ordinary };
+    let (mut proposed, mut changes, mut note) = (fit(rest), refuses(rest), None);
+    // Whole seconds in the log can explain a slightly larger burst, but no more.
+    if hammers && f64::from(proposed.burst()) > 2.0 * f64::from(today.burst()) + today.rate().per_second() {
+        (proposed, changes, note) =
+            (today, false, Some("it was refused more often than served, so it earns no higher limit".into()));
+    }
+    if refusals(windowed.iter().copied(), |time| (term(time).occurrence, term(time).limit)) > 0 {
+        note = Some(format!(
+            "its present window is too small; {} would serve it",
+            Figures::from(fit(&windowed))
+        ));
+    }
     let chart = chart(&seconds, |time| term(time).limit);
     Proposal {
         today: today.into(),
         would_refuse,
-        proposed: fit(rest).into(),
-        changes: refuses(rest),
+        proposed: proposed.into(),
+        changes,
         window,
+        note,
         source,
         chart,
     }
@@ -148,24 +163,25 @@ fn refusals<'a>(
     refused
 }
 
-/// The busiest slot's rate, unless `keep` gives one, and the burst that it needs if each second's
-/// requests came at once.
-fn fit(seconds: &[&Second<'_>], keep: Option<Limit>, margin: f64, dearest: u32) -> Limit {
+/// The busiest slot's rate, and the burst that it needs if each second's requests came at once. Neither
+/// is below `today`'s, which the tenant was sold. Without a `margin`, the rate stays.
+fn fit(seconds: &[&Second<'_>], today: Limit, margin: Option<f64>, dearest: u32) -> Limit {
     let sustained = |slot: &[&Second]| {
         slot.iter().map(|second| second.units).sum::<f64>()
             / f64::from((slot[slot.len() - 1].time - slot[0].time + 1).max(60))
     };
-    let needed = seconds.chunk_by(|a, b| a.slot == b.slot).map(sustained).fold(0.0, f64::max) * margin;
+    let needed =
+        seconds.chunk_by(|a, b| a.slot == b.slot).map(sustained).fold(0.0, f64::max) * margin.unwrap_or(0.0);
     let period = if needed >= 1.0 { 1 } else { 60 };
     let own =
         Rate::new(round_up(needed * period as f64).min(Rate::MOST_PER_SECOND), Ticks::from_secs(period));
-    let rate = keep.map(Limit::rate).or(own).expect("the rate is in range");
+    let rate = own.filter(|_| needed > today.rate().per_second()).unwrap_or(today.rate());
     let (mut used, mut most, mut last) = (0.0f64, f64::from(dearest), 0);
     for second in seconds {
         used = (used - f64::from(second.time - last) * rate.per_second()).max(0.0) + second.units;
         (most, last) = (most.max(used), second.time);
     }
-    let burst = keep.map_or(round_up(most * margin), |limit| limit.burst().max(most.ceil() as u32));
+    let burst = margin.map_or(most.ceil() as u32, |margin| round_up(most * margin)).max(today.burst());
     std::iter::successors(Some(burst), |burst| Some(burst / 2))
         .find_map(|burst| Limit::new(rate, burst.max(1)))
         .expect("a burst of one fits")

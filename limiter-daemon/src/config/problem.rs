@@ -41,6 +41,12 @@ pub(super) fn explain(message: &str) -> (String, String) {
     if let Some(key) = message.strip_prefix("missing field ") {
         return (format!("the key {key} is missing"), "add it to this table".into());
     }
+    if message.starts_with("cannot extend") {
+        return (
+            "this table was closed by its inline form".into(),
+            "move these keys between its { braces }".into(),
+        );
+    }
     if message.starts_with("duplicate key") {
         return ("this key or table is defined twice".into(), "merge the two".into());
     }

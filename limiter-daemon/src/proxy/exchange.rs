@@ -7,7 +7,6 @@ use http::request::Parts;
 use http::{Request, Response, StatusCode, Version, header};
 use hyper::body::{Body, Incoming};
 use limiter_core::connection::Ticket;
-use limiter_core::units::Ticks;
 
 use super::answers::{self, Echo};
 use super::body::{Content, Progress, Reply, State, Upload};
@@ -88,15 +87,9 @@ async fn proxy(
         }
     };
     if let Some(refused) = decision.as_ref().filter(|decision| decision.refuses()) {
-        if let Some(account) = &refused.account {
-            worker.shared.holds.refused(
-                turn,
-                config,
-                account,
-                Ticks::from_secs(refused.retry_after),
-                refused.at,
-            );
-        }
+        let forwarded =
+            ["x-forwarded-for", "forwarded", "via"].iter().any(|name| head.headers.contains_key(*name));
+        worker.shared.holds.refused(turn, config, refused, forwarded);
         let response = answers::refusal(config, refused, &echo);
         log(&response);
         return (response, judgement.decision);

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tracing::{info, warn};
 
 use super::client::Client;
+use crate::admission::{Decider, Decision};
 use crate::clock;
 use crate::config::Config;
 use crate::ledger::Account;
@@ -47,6 +48,8 @@ pub struct Conduct {
     /// Whether the kernel program was told to watch it.
     watched: Cell<bool>,
     was_served: Cell<bool>,
+    /// Whether the kernel program left its last refusal to the proxy.
+    was_unread: Cell<bool>,
 }
 
 impl Conduct {
@@ -66,20 +69,21 @@ impl Holds {
 
     /// A request goes to the upstream, so its connection must flow.
     pub fn served(&self, client: &Client) {
-        client.conduct.was_served.set(true);
-        client.conduct.run.take();
-        Self::release(client);
+        let conduct = &client.conduct;
+        conduct.was_served.set(true);
+        let grace =
+            if matches!(Self::release(client), Some(Watch::Armed { .. })) { Ticks::ZERO } else { QUIET };
+        conduct.is_flood.update(|was| was && clock::now() < conduct.retry_at.get() + grace);
     }
 
-    pub fn refused(
-        &self,
-        client: &Client,
-        config: &Config,
-        account: &Arc<Account>,
-        retry_after: Ticks,
-        now: Ticks,
-    ) {
-        let conduct = &client.conduct;
+    /// `forwarded` says whether the request came with a proxy's headers.
+    pub fn refused(&self, client: &Client, config: &Config, decision: &Decision, forwarded: bool) {
+        let Some(account) = &decision.account else { return };
+        let (conduct, retry_after, now) =
+            (&client.conduct, Ticks::from_secs(decision.retry_after), decision.at);
+        // The request that ends a hold is the proxy's to decide, so it takes two to tell.
+        let is_unread =
+            conduct.was_unread.replace(decision.by == Decider::Proxy) && decision.by == Decider::Proxy;
         let is_early = now < conduct.retry_at.replace(now + retry_after);
         let (count, since) = Some(conduct.run.get()).filter(|run| is_early && run.0 > 0).unwrap_or((0, now));
         conduct.run.set((count.saturating_add(1), since));
@@ -88,17 +92,21 @@ impl Holds {
             Some(Watch::Armed { .. }) if !is_early => conduct.is_flood.set(false),
             _ => conduct.is_flood.update(|was| was || count >= RUN.0 && now - since >= RUN.1),
         }
+        // A mark holds requests unseen, so it is kept from what may be a balancer's connection, unless the
+        // kernel can still pick out the tenants on it.
+        let is_anonymous_in_plain = client.is_legible() && account.caller.tenant().is_none();
+        let marked = conduct.is_flood.get() && is_unread && (!forwarded || is_anonymous_in_plain);
         let section = &config.holds;
         let budget = Pace { interval: section.refusal_rate.interval(), burst: section.refusal_burst.0 };
         if let Some(slot) = client.held_slot()
             && section.enabled
             && !account.refusals.take(budget, now)
-            && (conduct.is_flood.get() || client.is_legible())
+            && (marked || client.is_legible())
             && !client.is_serving()
             && !self.is_spared(client, config, now)
         {
             conduct.watched.set(true);
-            slot.arm(client.local_address(), now + retry_after, conduct.is_flood.get());
+            slot.arm(client.local_address(), now + if marked { Ticks::SECOND } else { retry_after }, marked);
         }
     }
 
