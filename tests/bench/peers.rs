@@ -70,6 +70,23 @@ pub fn nginx(rig: &Rig, listen: &str) -> Contender {
     nginx_with(rig, "nginx `limit_req`", "", zones, listen, locations)
 }
 
+/// A fixed-window counter, with one pipelined round trip to Redis for each request.
+pub fn nginx_lua(rig: &Rig, redis: u16) -> Contender {
+    let modules = "load_module /usr/lib/nginx/modules/ndk_http_module.so; load_module /usr/lib/nginx/modules/ngx_http_lua_module.so;";
+    let location = format!(
+        r#"location / {{ proxy_pass http://api; access_by_lua_block {{
+             local redis, tight = require("nginx.redis"):new(), ngx.var.uri:sub(1, 7) == "/tight/"
+             redis:connect("127.0.0.1", {redis})
+             local key = ngx.var.http_authorization .. tostring(tight) .. ngx.time()
+             redis:init_pipeline(); redis:incr(key); redis:expire(key, 2)
+             local count = redis:commit_pipeline()[1]
+             redis:set_keepalive(60000, 512)
+             if count > (tight and 1 or 1000000) then return ngx.exit(429) end
+           }} }}"#
+    );
+    nginx_with(rig, "nginx + Lua + Redis", modules, "", "", &location)
+}
+
 pub fn nginx_with(rig: &Rig, name: &str, top: &str, http: &str, listen: &str, server: &str) -> Contender {
     let tls = if listen.contains("ssl") {
         "ssl_certificate site.pem; ssl_certificate_key site.key; ssl_protocols TLSv1.2 TLSv1.3;"

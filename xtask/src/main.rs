@@ -98,6 +98,8 @@ fn bench(sh: &Shell, arguments: &[String]) -> Result<()> {
             "haproxy",
             "wrk",
             "time",
+            "libnginx-mod-http-lua",
+            "lua-nginx-redis",
             "redis-server",
             "nghttp2-client",
             "openssl",

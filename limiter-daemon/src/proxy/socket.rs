@@ -51,7 +51,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<'_, S> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
+        let written = write_gathered(&mut self.stream, cx, slices);
         self.client.note_write(written.is_pending());
         written
     }
@@ -96,7 +96,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Patient<S> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        unless_closed(Pin::new(&mut self.0).poll_write_vectored(cx, slices))
+        unless_closed(write_gathered(&mut self.0, cx, slices))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -121,5 +121,25 @@ fn unless_closed<T>(written: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
             Poll::Pending
         }
         written => written,
+    }
+}
+
+/// Copying a small message together costs less than the kernel's gathering it.
+fn write_gathered(
+    stream: &mut (impl AsyncWrite + Unpin),
+    cx: &mut Context<'_>,
+    slices: &[IoSlice<'_>],
+) -> Poll<io::Result<usize>> {
+    const SMALL: usize = 4096;
+    match slices {
+        [one] => Pin::new(stream).poll_write(cx, one),
+        _ if slices.iter().map(|slice| slice.len()).sum::<usize>() > SMALL => {
+            Pin::new(stream).poll_write_vectored(cx, slices)
+        }
+        _ => {
+            let mut whole = Vec::with_capacity(SMALL);
+            slices.iter().for_each(|slice| whole.extend_from_slice(slice));
+            Pin::new(stream).poll_write(cx, &whole)
+        }
     }
 }
