@@ -181,6 +181,12 @@ impl Agent {
         let (shared, host) = (Arc::clone(&self.shared), self.host.clone());
         let switch = move || {
             let config = Arc::new(shared.config.load_full().reload()?);
+            shared.access_log.reopen(config.log.access.as_deref()).map_err(|error| Problem {
+                path: config.path.clone(),
+                line: None,
+                cause: format!("{error:#}"),
+                fix: "name a file that the agent may write".into(),
+            })?;
             if config.host != host {
                 warn!(
                     "changes to {} take effect at the next restart",
@@ -190,9 +196,6 @@ impl Agent {
             let old = shared.config.swap(Arc::clone(&config));
             shared.bridge.inspect(|bridge| bridge.publish(&config));
             follow(&shared, &config);
-            if let Err(error) = shared.access_log.reopen(config.log.access.as_deref()) {
-                warn!("the old access log stays open: {error:#}");
-            }
             shared.admission.adopt(&config.policy);
             info!(
                 tenants = config.policy.tenants.len(),

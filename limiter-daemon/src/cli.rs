@@ -119,9 +119,7 @@ pub fn main() -> ExitCode {
         Command::Status(arguments) => status::run(arguments, &common),
         Command::Top => status::top(&common),
         Command::Doctor => doctor::run(&common),
-        Command::Reload => common
-            .call::<Result<(), String>>(control::Request::Reload)
-            .and_then(|result| Ok(result.map_err(Usage)?)),
+        Command::Reload => status::reload(&common),
         Command::Detach => crate::kernel::remove_dead_filters(),
         Command::Manual { share } => manual::write(&share),
         Command::Check => check::run(&common),

@@ -104,7 +104,7 @@ impl Config {
 
     /// The control socket of the agent that runs with the file `path`.
     pub fn socket(path: &Path) -> Result<std::path::PathBuf, Problem> {
-        Ok(Source::read(path)?.parse::<file::Contact>()?.admin.socket(path))
+        Ok(Source::read(path)?.parse_start::<file::Contact>()?.admin.socket(path))
     }
 
     /// What is allowed, but probably not meant.
@@ -119,6 +119,8 @@ impl Config {
             .interfaces
             .iter()
             .filter(|name| nix::net::if_::if_nametoindex(name.as_str()).is_err());
+        let log = self.log.access.iter().filter(|log| !log.with_file_name(".").exists());
+        let log = log.map(|log| format!("the folder of log.access, {}, does not exist", log.display()));
         let password = self
             .host
             .redis
@@ -128,6 +130,7 @@ impl Config {
         folders
             .chain(interfaces.map(|name| format!("kernel.interfaces names {name:?}, which this host lacks")))
             .chain(password)
+            .chain(log)
             .collect()
     }
 

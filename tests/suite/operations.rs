@@ -47,13 +47,10 @@ fn status_top_doctor_and_reload_report_the_agent() {
     drop(redis);
     assert!(doctor().contains("check [redis]"));
     run(&agents[0], "reload");
-    std::fs::write(&agents[0].config, std::fs::read_to_string(&agents[0].config).unwrap() + "typo = 1")
-        .unwrap();
+    std::fs::write(&agents[0].config, std::fs::read_to_string(&agents[0].config).unwrap() + "[[").unwrap();
     let failed = agents[0].command(&["reload"]).output().unwrap();
-    assert!(
-        failed.status.code() == Some(2)
-            && String::from_utf8_lossy(&failed.stderr).contains("unknown key `typo`")
-    );
+    assert!(failed.status.code() == Some(2) && String::from_utf8_lossy(&failed.stderr).contains(".toml:"));
+    assert_eq!(agents[0].metric("limiter_last_reload_failed", &[]), 1.0);
 }
 
 #[test]

@@ -24,7 +24,7 @@ pub fn render(status: &Status) -> String {
     );
     page.one(
         "access_log_lost_lines_total",
-        "Lines that the disk was too slow for.",
+        "Lines that the disk was too slow or too full for.",
         status.lost_access_log_lines as f64,
     );
     let failures = status.failures.iter().map(|(cause, &count)| ([&**cause], count as f64));

@@ -39,6 +39,8 @@ pub struct Status {
 #[derive(Serialize, Deserialize)]
 pub struct Policy {
     pub digest: String,
+    /// The settings that have changed in the file, and take a restart.
+    pub restart_needed: Vec<String>,
     pub tenants: usize,
     pub routes: usize,
     #[serde(flatten)]

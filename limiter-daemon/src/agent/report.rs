@@ -25,6 +25,7 @@ impl Agent {
             draining: self.workers.borrow().is_none(),
             policy: status::Policy {
                 digest: config.fingerprint.clone(),
+                restart_needed: self.host.differences(&config.host).into_iter().map(String::from).collect(),
                 tenants: config.policy.tenants.len(),
                 routes: config.policy.router.configured().len(),
                 reloads: self.reloads.borrow().clone(),

@@ -44,6 +44,14 @@ pub fn run(arguments: Arguments, common: &Common) -> Result<()> {
     }
 }
 
+pub fn reload(common: &Common) -> Result<()> {
+    common.call::<Result<(), String>>(Request::Reload)?.map_err(super::Usage)?;
+    for setting in common.call::<Status>(Request::Status)?.policy.restart_needed {
+        eprintln!("warning: the change to {setting} takes a restart");
+    }
+    Ok(())
+}
+
 /// Live on a terminal; anywhere else it prints one second's figures.
 pub fn top(common: &Common) -> Result<()> {
     let socket = crate::config::Config::socket(&common.config)?;
@@ -77,6 +85,10 @@ impl fmt::Display for Status {
             .reload_error
             .iter()
             .try_for_each(|error| writeln!(f, "          the last reload failed: {error}"))?;
+        policy
+            .restart_needed
+            .iter()
+            .try_for_each(|setting| writeln!(f, "          {setting} takes a restart"))?;
         let hooks: String = kernel
             .interfaces
             .iter()

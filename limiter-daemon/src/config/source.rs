@@ -46,6 +46,18 @@ impl Source {
         })
     }
 
+    /// Parses as much of the file as comes before its first fault.
+    pub fn parse_start<T: DeserializeOwned>(&self) -> Result<T, Problem> {
+        let mut result = self.parse();
+        while let Err(Problem { line: Some(line @ 2..), .. }) = result {
+            result = Self::new(&self.path, self.text.split_inclusive('\n').take(line - 1).collect()).parse();
+            if matches!(result, Err(Problem { line: Some(next), .. }) if next >= line) {
+                break;
+            }
+        }
+        result
+    }
+
     /// Reads the files that `patterns` name, in order of name. `absent` gets each glob's folder that does not exist.
     pub fn includes(
         &self,

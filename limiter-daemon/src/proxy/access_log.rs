@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::Write;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::{Duration, SystemTime};
@@ -22,7 +23,7 @@ const LONGEST_PATH: usize = 1000;
 #[derive(Default)]
 pub struct AccessLog {
     lines: ArcSwapOption<SyncSender<Vec<u8>>>,
-    pub lost: AtomicU64,
+    pub lost: Arc<AtomicU64>,
 }
 
 #[derive(Serialize)]
@@ -63,8 +64,10 @@ impl AccessLog {
                 .append(true)
                 .open(path)
                 .with_context(|| format!("cannot open log.access, {}", path.display()))?;
-            let (sender, lines) = sync_channel(MOST_QUEUED);
-            std::thread::Builder::new().name("access-log".into()).spawn(move || write(&lines, file))?;
+            let ((sender, lines), lost) = (sync_channel(MOST_QUEUED), Arc::clone(&self.lost));
+            std::thread::Builder::new()
+                .name("access-log".into())
+                .spawn(move || write(&lines, file, &lost))?;
             anyhow::Ok(sender.into())
         };
         self.lines.store(path.map(start).transpose()?);
@@ -109,15 +112,11 @@ impl AccessLog {
 }
 
 /// It sleeps between rounds, so that no request has to wake it.
-fn write(lines: &Receiver<Vec<u8>>, file: File) {
-    let mut file = BufWriter::with_capacity(1 << 16, file);
+fn write(lines: &Receiver<Vec<u8>>, mut file: File, lost: &AtomicU64) {
     while let Ok(first) = lines.recv() {
-        if let Err(error) = [first]
-            .into_iter()
-            .chain(lines.try_iter())
-            .try_for_each(|line| file.write_all(&line))
-            .and_then(|()| file.flush())
-        {
+        let round: Vec<_> = [first].into_iter().chain(lines.try_iter().take(MOST_QUEUED)).collect();
+        if let Err(error) = file.write_all(&round.concat()) {
+            lost.fetch_add(round.len() as u64, Relaxed);
             warn_throttled!("cannot write the access log: {error}");
         }
         std::thread::sleep(Duration::from_millis(20));

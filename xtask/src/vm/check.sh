@@ -5,7 +5,7 @@ trap 'echo "FAILED at line $LINENO: $BASH_COMMAND"; journalctl --no-pager -u lim
 config=/etc/limiter/limiter.toml
 remote() { ip netns exec remote "$@"; }
 # How many of $2 requests with the key $1 pass, over one connection.
-passes() { remote curl -s -o /dev/null -w '%{http_code}\n' -H "X-Api-Key: $1" "http://198.18.0.1:8080/[1-$2]" | grep -c 200 || true; }
+passes() { remote curl -s -o /dev/null -w '%{http_code}\n' -H "X-Api-Key: $1" "http://198.18.0.1:8080/?[1-$2]" | grep -c 200 || true; }
 status() { curl -s 127.0.0.1:9464/status | jq -r "$1"; }
 attached() { bpftool net show dev gateway | grep -c "$1" || true; }
 until_true() { for _ in $(seq 150); do eval "$1" && return; sleep 0.2; done; false; }
