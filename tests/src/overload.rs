@@ -69,10 +69,10 @@ pub fn run(agents: &[SocketAddr], overload: Range<f64>, end: f64) -> Run {
 }
 
 impl Run {
-    /// The part of a stream that got `status`.
+    /// The part of a stream that got `status`. A held request that is served after the overload does not count.
     pub fn part(&self, stream: usize, status: u16, during: &Range<f64>) -> f64 {
-        self.of(stream, during).filter(|sample| sample.status == status).count() as f64
-            / self.of(stream, during).count() as f64
+        let answered = || self.of(stream, during).filter(|sample| sample.sent + sample.latency < during.end);
+        answered().filter(|sample| sample.status == status).count() as f64 / answered().count() as f64
     }
 
     pub fn latency(&self, stream: usize, quantile: f64, during: &Range<f64>) -> f64 {

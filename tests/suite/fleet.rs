@@ -66,8 +66,12 @@ fn a_small_limit_is_exact_across_hosts() {
 fn a_flood_on_every_host_gets_one_limit() {
     let lab = Lab::new();
     let redis = Redis::start(&lab);
-    let agents: [_; 3] =
-        agents(&lab, &(policy(r#"rate = "100/s""#, &["a"]) + &redis::section(redis.address)));
+    let agents: [_; 3] = agents(
+        &lab,
+        &(policy(r#"rate = "100/s""#, &["a"])
+            + "[holds]\nenabled = false\n"
+            + &redis::section(redis.address)),
+    );
     let started = Instant::now();
     let passed = flood(agents.iter().map(Agent::client), 3.0, Duration::from_millis(2)) as f64;
     let most = 110.0 + 100.0 * (started.elapsed().as_secs_f64() + 0.1);

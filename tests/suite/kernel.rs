@@ -142,7 +142,7 @@ fn auto_takes_tc_on_virtual_interfaces_and_an_explicit_mode_must_work() {
     let kernel = &agent.status()["kernel"];
     assert_eq!((&kernel["mode"], kernel["interfaces"].as_array().unwrap().len()), (&"tc".into(), 2));
 
-    std::fs::write(&agent.config, format!("listen = \"{}\"\nupstream = \"http://a\"\nkernel.mode = \"xdp\"\nplans.p.limits.default.rate = \"1/s\"", lab.address())).unwrap();
+    std::fs::write(&agent.config, format!("listen = \"{}\"\nupstream = \"http://a\"\nkernel.mode = \"xdp\"\nadmin.socket = \"other\"\nplans.p.limits.default.rate = \"1/s\"", lab.address())).unwrap();
     let failed = agent.command(&["run"]).output().unwrap();
     assert_eq!(failed.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&failed.stderr).contains("cannot use XDP on lo"));
