@@ -40,8 +40,8 @@ fn try_inspect(frame: &impl Frame) -> Option<Action> {
     let flow = Flow::new(settings.flow_seed.load(), segment.source, segment.source_port);
     let connection = Connections.row(flow.slot())?;
     // The coarse clock is quicker to read, and lags by a few milliseconds. Drops only need that one.
-    // SAFETY: the helper takes no arguments.
     let roughly_now = || {
+        // SAFETY: the helper takes no arguments.
         Some(Ticks::from_nanos(unsafe { bpf_ktime_get_coarse_ns() })).filter(|&now| settings.is_alive(now))
     };
     if segment.flags & Segment::SYN != 0 {
