@@ -1,5 +1,6 @@
 //! Twenty real agents and one Redis, on default settings. They all share the machine's cores.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use limiter_tests::client::{bearer, head};
@@ -69,32 +70,38 @@ fn accuracy(lab: &Lab, redis: &Redis) {
         let waited = 100.0 * (total(&agents, "waits") - waits) / samples.len() as f64;
         (samples, waited)
     };
-    let admitted = |samples: &[Sample], from: f64| {
-        samples.iter().filter(|sample| sample.status == 200 && sample.sent >= from).count() as f64
+    // By the time of the answer: a held request is decided up to 2 s after it was sent.
+    let admitted = |samples: &[Sample], during: Range<f64>| {
+        samples
+            .iter()
+            .filter(|sample| sample.status == 200 && during.contains(&(sample.sent + sample.latency)))
+            .count() as f64
     };
 
     table::heading(
         &format!("{HOSTS} agents, {RATE} a second with a burst of {BURST}"),
         &["load", "admitted ÷ allowed", "refused", "waited for Redis"],
     );
-    let row = |name: &str, (samples, waited): (Vec<Sample>, f64), from: f64, allowed: Option<f64>| {
-        let refused = 100.0 * (1.0 - admitted(&samples, 0.0) / samples.len() as f64);
-        let ratio = allowed.map_or("".into(), |allowed| format!("{:.3}", admitted(&samples, from) / allowed));
-        table::row(name, [ratio, format!("{refused:.1}%"), format!("{waited:.1}%")]);
-    };
+    let row =
+        |name: &str, (samples, waited): (Vec<Sample>, f64), during: Range<f64>, allowed: Option<f64>| {
+            let refused = 100.0 * (1.0 - admitted(&samples, 0.0..f64::MAX) / samples.len() as f64);
+            let ratio =
+                allowed.map_or("".into(), |allowed| format!("{:.3}", admitted(&samples, during) / allowed));
+            table::row(name, [ratio, format!("{refused:.1}%"), format!("{waited:.1}%")]);
+        };
     for (name, place) in PLACEMENTS {
         row(
             &format!("10× the rate for 20 s, {name}"),
             offer(10.0, 20.0, place),
-            0.0,
+            0.0..20.0,
             Some(BURST + RATE * 20.0),
         );
     }
     let (samples, waited) = offer(50.0, 0.2, PLACEMENTS[0].1);
     let seconds = samples.iter().map(|sample| sample.sent + sample.latency).fold(0.0, f64::max);
-    row("every host stampedes a full bucket", (samples, waited), 0.0, Some(BURST + RATE * seconds));
+    row("every host stampedes a full bucket", (samples, waited), 0.0..f64::MAX, Some(BURST + RATE * seconds));
     for (name, place) in PLACEMENTS {
-        row(&format!("80% of the rate for 10 s, {name}"), offer(0.8, 10.0, place), 0.0, None);
+        row(&format!("80% of the rate for 10 s, {name}"), offer(0.8, 10.0, place), 0.0..10.0, None);
     }
     let outage = std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -104,7 +111,7 @@ fn accuracy(lab: &Lab, redis: &Redis) {
         offer(10.0, 35.0, PLACEMENTS[0].1)
     });
     redis.process.signal(Signal::SIGCONT);
-    row("10× the rate through a 30 s outage", outage, 5.0, Some(RATE * 30.0));
+    row("10× the rate through a 30 s outage", outage, 5.0..35.0, Some(RATE * 30.0));
 }
 
 /// The buckets refill slowly, so each stays in use in Redis for the whole run.
