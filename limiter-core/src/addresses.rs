@@ -1,39 +1,67 @@
-//! Addresses whose new connections are limited, because they reconnect for each refused request.
+//! What is known of a client's address: whether it is a balancer, and whether its connections are limited.
 
 use crate::connection::Address;
 use crate::hash::Hash;
 use crate::units::Ticks;
 
-pub const ROWS: u32 = 1 << 12;
+pub const ROWS: u32 = 1 << 14;
+
 /// A limited address may still open a connection this often.
 const CONNECT_EVERY: Ticks = Ticks::from_millis(20);
 
 row! {
-    pub struct Reconnector {
-        /// From [`key`].
-        pub key: u64,
-        pub until: u64,
+    pub struct Peer {
+        /// The [`Key`] of the address that reconnects for each refused request.
+        limited: u64,
+        limited_until: u64,
         next_connection: u64,
         /// SYNs dropped since the limit was set or renewed.
         pub dropped: u64,
+        /// Until when it counts as a balancer. So does any other address in this row.
+        shared_until: u64,
     }
 }
 
-/// A keyed hash of an IPv4 address or an IPv6 /64. Its row is this modulo [`ROWS`].
-#[inline(always)]
-pub const fn key(seed: u64, address: Address) -> u64 {
-    Hash::new(seed).push(if address.0[0] == 0 { address.0[1] } else { address.0[0] }).finish()
+/// A keyed hash of an IPv4 address or an IPv6 /64.
+#[derive(Clone, Copy)]
+pub struct Key(u64);
+
+impl Key {
+    #[inline(always)]
+    pub const fn new(seed: u64, address: Address) -> Self {
+        Self(Hash::new(seed).push(if address.0[0] == 0 { address.0[1] } else { address.0[0] }).finish())
+    }
+
+    #[inline(always)]
+    pub const fn row(self) -> u32 {
+        self.0 as u32 % ROWS
+    }
 }
 
-impl Reconnector {
+impl Peer {
     #[inline(always)]
-    pub fn limits(&self, key: u64, now: Ticks) -> bool {
-        self.key.load() == key && now.0 < self.until.load()
+    pub fn is_balancer(&self, now: Ticks) -> bool {
+        now.0 < self.shared_until.load()
+    }
+
+    pub fn take_for_balancer(&self, until: Ticks) {
+        self.shared_until.store(until.0);
+    }
+
+    #[inline(always)]
+    pub fn limits(&self, key: Key, now: Ticks) -> bool {
+        self.limited.load() == key.0 && now.0 < self.limited_until.load()
+    }
+
+    pub fn limit(&self, key: Key, until: Ticks) {
+        self.dropped.store(0);
+        self.limited.store(key.0);
+        self.limited_until.store(until.0);
     }
 
     /// Whether a SYN may pass.
     #[inline(always)]
-    pub fn admits(&self, key: u64, now: Ticks) -> bool {
+    pub fn admits(&self, key: Key, now: Ticks) -> bool {
         let next = self.next_connection.load();
         let admits = !self.limits(key, now)
             || now.0 >= next && self.next_connection.replace(next, (now + CONNECT_EVERY).0);

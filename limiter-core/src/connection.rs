@@ -52,7 +52,7 @@ row! {
 const RETRANSMIT_WINDOW: u32 = 1 << 24;
 
 /// With TCP's back-off, the first retransmission after this comes about 1.4 s after the request.
-const HOLD: Ticks = Ticks::SECOND;
+pub const HOLD: Ticks = Ticks::SECOND;
 
 const IDLE: u64 = 0;
 const DECIDING: u64 = 1;

@@ -1,7 +1,7 @@
 //! What happens to one frame.
 
 use aya_ebpf::helpers::generated::{bpf_ktime_get_coarse_ns, bpf_ktime_get_ns};
-use limiter_core::addresses;
+use limiter_core::addresses::Key;
 use limiter_core::connection::{Address, Flow, SLOTS_PER_PAGE, Ticket, Watch};
 use limiter_core::decision::{Outcome, Undecided, decide};
 use limiter_core::routes::Automaton;
@@ -12,8 +12,8 @@ use limiter_core::tokens::Fingerprint;
 use limiter_core::units::{Charge, Priority, Ticks};
 
 use crate::maps::{
-    Buckets, Connections, CpuCounters, CpuScratch, Pages, Reconnectors, RouteEdges, RouteNodes,
-    SettingsTable, Tokens,
+    Buckets, Connections, CpuCounters, CpuScratch, Pages, Peers, RouteEdges, RouteNodes, SettingsTable,
+    Tokens,
 };
 use crate::packet::{Frame, Segment};
 
@@ -44,10 +44,11 @@ fn try_inspect(frame: &impl Frame) -> Option<Action> {
         // SAFETY: the helper takes no arguments.
         Some(Ticks::from_nanos(unsafe { bpf_ktime_get_coarse_ns() })).filter(|&now| settings.is_alive(now))
     };
+    let peer = || Key::new(settings.flow_seed.load(), segment.source);
     if segment.flags & Segment::SYN != 0 {
         connection.open(flow, segment.sequence.wrapping_add(1));
-        let key = addresses::key(settings.flow_seed.load(), segment.source);
-        let admitted = Reconnectors.row(key as u32 % addresses::ROWS)?.admits(key, roughly_now()?);
+        let key = peer();
+        let admitted = Peers.row(key.row())?.admits(key, roughly_now()?);
         return (!admitted).then(|| counted(Action::Drop, |counters| &counters.dropped_syns));
     }
     let watch = if segment.flags & Segment::FIN == 0 {
@@ -61,6 +62,9 @@ fn try_inspect(frame: &impl Frame) -> Option<Action> {
 
     // SAFETY: the helper takes no arguments.
     let now = Some(Ticks::from_nanos(unsafe { bpf_ktime_get_ns() })).filter(|&now| settings.is_alive(now))?;
+    // The address may have turned out to be a balancer's since the proxy armed the connection.
+    let watch =
+        if watch != Watch::Free && Peers.row(peer().row())?.is_balancer(now) { Watch::Free } else { watch };
     let mut is_flood = watch == Watch::Armed { marked: true };
     if connection.receive(flow, segment.sequence, segment.length) {
         match read_and_decide(frame, &segment, settings, now) {

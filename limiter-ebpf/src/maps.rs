@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::btf_maps::{Array, PerCpuArray};
 use aya_ebpf::macros::btf_map;
-use limiter_core::addresses::{self, Reconnector};
+use limiter_core::addresses::{self, Peer};
 use limiter_core::bucket::Bucket;
 use limiter_core::connection::{Connection, Page, SLOTS, SLOTS_PER_PAGE};
 use limiter_core::routes::{MAX_EDGES, MAX_NODES, RouteEdge, RouteNode};
@@ -42,4 +42,4 @@ table!(RouteNodes, ROUTE_NODES, "lim_route_nodes", RouteNode, Shared<RouteNode, 
 table!(RouteEdges, ROUTE_EDGES, "lim_route_edges", RouteEdge, Shared<RouteEdge, { MAX_EDGES as usize }>);
 table!(CpuCounters, COUNTERS, "lim_counters", Counters, PerCpuArray<<Counters as Row>::Plain, 1>);
 table!(CpuScratch, SCRATCH, "lim_scratch", Scratch, PerCpuArray<[u64; size_of::<Scratch>() / 8], 1>);
-table!(Reconnectors, RECONNECTORS, "lim_addresses", Reconnector, Shared<Reconnector, { addresses::ROWS as usize }>);
+table!(Peers, PEERS, "lim_addresses", Peer, Shared<Peer, { addresses::ROWS as usize }>);

@@ -46,6 +46,9 @@ pub fn run(options: &Options) {
 
     table::heading("Features, in µs of CPU per request", &["", "limiter", "nginx `limit_req`"]);
     let row = |name: &str, contenders: &[Contender], measure: &dyn Fn(&Contender) -> f64| {
+        if !options.wants(name) {
+            return;
+        }
         let results = in_turn(contenders, options.rounds, measure);
         table::row(
             name,

@@ -7,6 +7,7 @@ mod features;
 mod fleet;
 mod floods;
 mod peers;
+mod press;
 mod program;
 mod rig;
 mod table;
@@ -25,6 +26,15 @@ pub struct Options {
     /// The length of a turn
     #[arg(long, default_value_t = 2)]
     seconds: u64,
+    /// Only the floods and features whose name has this text
+    #[arg(long, default_value = "")]
+    only: String,
+}
+
+impl Options {
+    fn wants(&self, name: &str) -> bool {
+        name.contains(&self.only)
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]

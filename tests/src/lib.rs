@@ -5,6 +5,7 @@
 pub mod agent;
 pub mod certificates;
 pub mod client;
+pub mod http2;
 pub mod jwt;
 pub mod lab;
 pub mod load;

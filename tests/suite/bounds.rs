@@ -1,7 +1,7 @@
 //! The stated limits of the proxy, and its end.
 
 use limiter_tests::client::{bearer, head};
-use limiter_tests::{Agent, Client, Lab, policy, wait_for};
+use limiter_tests::{Agent, Client, Lab, http2, policy, wait_for};
 use nix::sys::signal::Signal;
 
 use crate::proxy::roomy;
@@ -108,17 +108,12 @@ fn http2_announces_its_stream_limit_and_cuts_off_rapid_resets() {
     let frames = limiter_tests::process::shell(&format!("nghttp --verbose http://{}/", agent.address));
     assert!(frames.contains("[SETTINGS_MAX_CONCURRENT_STREAMS(0x03):77]"), "{frames}");
 
-    let frame = |kind: u8, flags: u8, stream: u32, payload: &[u8]| {
-        [&[0, 0, payload.len() as u8, kind, flags][..], &stream.to_be_bytes(), payload].concat()
-    };
     let mut client = agent.client();
-    client.send([&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], &frame(4, 0, 0, &[])].concat());
-    // GET, http, a path and an authority.
-    let request = [&[0x82, 0x86, 4, 12][..], b"/?sleep=9999", &[1, 1, b'a']].concat();
+    client.send(http2::opening());
     let mut open_and_reset = |stream| {
         std::io::Write::write_all(
             client.0.get_mut(),
-            &[frame(1, 5, stream, &request), frame(3, 0, stream, &[0, 0, 0, 8])].concat(),
+            &[http2::get(stream, "/?sleep=9999", "b"), http2::cancel(stream)].concat(),
         )
     };
     assert!((1..2_000_000).step_by(2).any(|stream| open_and_reset(stream).is_err()));

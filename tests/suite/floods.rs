@@ -127,6 +127,25 @@ fn made_up_tokens_pipelining_tls_and_http2_are_held_by_the_proxys_mark() {
 }
 
 #[test]
+fn a_backlog_behind_a_hold_is_answered_a_little_at_a_time() {
+    let lab = Lab::new();
+    let agent = lab.agent(&(policy(r#"rate = "1/day""#, &["a"]) + TIGHT));
+    let (mut client, request) = (agent.client(), head("GET", "/", &[&bearer("a")]));
+    wait_for("the mark", || {
+        client.send(request.repeat(5));
+        (0..5).for_each(|_| _ = client.response());
+        held(&agent) > 0.0
+    });
+    let refused = || agent.metric("limiter_decisions_total", &["quota"]);
+    let (before, started) = (refused(), Instant::now());
+    client.send(request.repeat(500));
+    assert!((0..25).all(|_| client.response().status == 429));
+    assert!(refused() - before <= 20.0 * (started.elapsed().as_secs_f64() + 1.0), "{}", refused() - before);
+    drop(client);
+    wait_for("the abandoned connection to go", || agent.metric("limiter_connections", &[]) == 0.0);
+}
+
+#[test]
 fn new_connections_are_limited_only_on_request_and_only_for_the_flooding_address() {
     let lab = Lab::alone();
     for limit in [false, true] {
@@ -178,5 +197,23 @@ fn a_hold_drops_only_its_own_connections_data_while_the_daemon_lives() {
         assert!(!program.run_unattended(&packet.frame(), 1).dropped);
         program.run(&Packet { flags: SYN, payload: Vec::new(), ..packet.clone() }.frame(), 1);
         assert!(!program.run(&packet.frame(), 1).dropped, "a new connection from the same port");
+    });
+}
+
+#[test]
+fn a_mark_lapses_when_its_address_turns_out_to_be_a_balancer() {
+    on_both_hooks(|program, _| {
+        let (bridge, until) = (program.kernel.bridge, clock::now() + Ticks::from_secs(60));
+        let [first, second] = [1, 2].map(|port| {
+            let (packet, slot) =
+                (Packet { payload: vec![0; 9], ..request(port) }, bridge.slot(request(port).from));
+            slot.begin().unwrap();
+            slot.arm(packet.to.ip(), until, true);
+            slot.end();
+            packet
+        });
+        assert!(program.run(&first.frame(), 1).dropped);
+        bridge.peer(second.from.ip()).take_for_balancer(until);
+        assert!(!program.run(&second.frame(), 1).dropped);
     });
 }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::Result;
 use aya::Ebpf;
 use http::{HeaderMap, HeaderName};
-use limiter_core::addresses::{self, Reconnector};
+use limiter_core::addresses::{Key, Peer};
 use limiter_core::connection::{Address, Connection, Flow, Page, SLOTS_PER_PAGE, Taken, Ticket, Watch};
 use limiter_core::hash;
 use limiter_core::routes::{RouteEdge, RouteNode};
@@ -25,7 +25,7 @@ pub struct Bridge {
     tokens: &'static [Token],
     nodes: &'static [RouteNode],
     edges: &'static [RouteEdge],
-    addresses: &'static [Reconnector],
+    addresses: &'static [Peer],
 }
 
 /// One connection's row.
@@ -138,18 +138,19 @@ impl Bridge {
         Slot { row: &self.connections[flow.slot() as usize], flow }
     }
 
+    pub fn peer(&self, address: IpAddr) -> &Peer {
+        &self.addresses[self.key(address).row() as usize]
+    }
+
     /// Limits an address's new connections for a while if it `floods`, or is limited and still pressing.
     /// Says whether that is new.
     pub fn limit_connections(&self, address: IpAddr, floods: bool, now: Ticks) -> bool {
         const LASTS: Ticks = Ticks::from_secs(5);
         const PRESSING: u64 = 3000;
-        let key = addresses::key(self.settings.flow_seed.load(), address.into());
-        let row = &self.addresses[(key as u32 % addresses::ROWS) as usize];
+        let (row, key) = (self.peer(address), self.key(address));
         let is_limited = row.limits(key, now);
         if floods || is_limited && row.dropped.load() >= PRESSING {
-            row.dropped.store(0);
-            row.key.store(key);
-            row.until.store((now + LASTS).0);
+            row.limit(key, now + LASTS);
         }
         floods && !is_limited
     }
@@ -165,6 +166,10 @@ impl Bridge {
                 }
             }
         }
+    }
+
+    fn key(&self, address: IpAddr) -> Key {
+        Key::new(self.settings.flow_seed.load(), address.into())
     }
 }
 

@@ -160,6 +160,11 @@ impl Client {
         self.local
     }
 
+    /// Has the connection's task look at its state again.
+    pub fn wake(&self) {
+        self.worker.tasks.borrow()[self.task].wake_by_ref();
+    }
+
     pub fn is_serving(&self) -> bool {
         self.serving.get() > 0
     }

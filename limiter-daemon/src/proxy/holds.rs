@@ -2,9 +2,9 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use limiter_core::connection::Watch;
+use limiter_core::connection::{HOLD, Watch};
 use limiter_core::units::Ticks;
 use parking_lot::Mutex;
 use tracing::{info, warn};
@@ -24,12 +24,13 @@ const RUN: (u32, Ticks) = (8, Ticks::from_millis(250));
 const SHARED_FOR: Ticks = Ticks::from_secs(3600);
 /// A hold is over when no connection has been held for this long.
 const QUIET: Ticks = Ticks::from_secs(4);
+/// In bytes.
+pub const SIP: usize = 1024;
 const REFUSED_CONNECTIONS: Pace = Pace::per_second(900, 500);
 const LOG_LINES: Pace = Pace::per_second(2, 20);
 
 #[derive(Default)]
 pub struct Holds {
-    shared_until: ByAddress<AtomicU64>,
     refused_connections: ByAddress<Meter>,
     /// Each with whether its start was logged.
     held: Mutex<Vec<(Arc<Account>, bool)>>,
@@ -50,11 +51,45 @@ pub struct Conduct {
     was_served: Cell<bool>,
     /// Whether the kernel program left its last refusal to the proxy.
     was_unread: Cell<bool>,
+    /// Until when it is read in sips, and until when not at all.
+    sips_until: Cell<Ticks>,
+    rests_until: Cell<Ticks>,
+    /// Whether the last sip was full, so that more was waiting.
+    has_backlog: Cell<bool>,
+}
+
+/// How much of a connection the proxy reads. Requests that were sent without waiting pile up behind a hold,
+/// and would all be answered at its end. So a marked connection gets one [`SIP`] of them for each hold.
+pub enum Appetite {
+    Any,
+    Sip,
+    NoneFor(Ticks),
 }
 
 impl Conduct {
     pub fn has_tenant(&self) -> bool {
         self.tenant.get().is_some()
+    }
+
+    #[inline]
+    pub fn appetite(&self) -> Appetite {
+        if self.sips_until.get() == Ticks::ZERO {
+            return Appetite::Any;
+        }
+        let now = clock::now();
+        if now < self.rests_until.get() {
+            Appetite::NoneFor(self.rests_until.get() - now)
+        } else if now < self.sips_until.get() {
+            Appetite::Sip
+        } else {
+            self.sips_until.set(Ticks::ZERO);
+            self.has_backlog.set(false);
+            Appetite::Any
+        }
+    }
+
+    pub fn note_sip(&self, length: usize) {
+        self.has_backlog.set(length == SIP);
     }
 }
 
@@ -62,8 +97,9 @@ impl Holds {
     pub fn identified(&self, client: &Client, caller: &Caller<'_>) {
         if let Some(tenant) = caller.tenant().map(|tenant| tenant.digest)
             && client.conduct.tenant.replace(Some(tenant)).is_some_and(|earlier| earlier != tenant)
+            && let Some(bridge) = client.worker.shared.bridge
         {
-            self.shared_until.of(client.origin.peer.ip()).store((clock::now() + SHARED_FOR).0, Relaxed);
+            bridge.peer(client.origin.peer.ip()).take_for_balancer(clock::now() + SHARED_FOR);
         }
     }
 
@@ -71,8 +107,12 @@ impl Holds {
     pub fn served(&self, client: &Client) {
         let conduct = &client.conduct;
         conduct.was_served.set(true);
-        let grace =
-            if matches!(Self::release(client), Some(Watch::Armed { .. })) { Ticks::ZERO } else { QUIET };
+        if conduct.rests_until.take() != Ticks::ZERO {
+            client.wake();
+        }
+        let was_quiet =
+            matches!(Self::release(client), Some(Watch::Armed { .. })) && !conduct.has_backlog.get();
+        let grace = if was_quiet { Ticks::ZERO } else { QUIET };
         conduct.is_flood.update(|was| was && clock::now() < conduct.retry_at.get() + grace);
     }
 
@@ -84,11 +124,13 @@ impl Holds {
         // The request that ends a hold is the proxy's to decide, so it takes two to tell.
         let is_unread =
             conduct.was_unread.replace(decision.by == Decider::Proxy) && decision.by == Decider::Proxy;
-        let is_early = now < conduct.retry_at.replace(now + retry_after);
+        let was_waiting = conduct.has_backlog.get();
+        let is_early = now < conduct.retry_at.replace(now + retry_after) || was_waiting;
         let (count, since) = Some(conduct.run.get()).filter(|run| is_early && run.0 > 0).unwrap_or((0, now));
         conduct.run.set((count.saturating_add(1), since));
         match Self::release(client) {
             Some(Watch::Held) => self.note_held(account, now),
+            Some(_) if was_waiting => self.note_held(account, now),
             Some(Watch::Armed { .. }) if !is_early => conduct.is_flood.set(false),
             _ => conduct.is_flood.update(|was| was || count >= RUN.0 && now - since >= RUN.1),
         }
@@ -103,10 +145,14 @@ impl Holds {
             && !account.refusals.take(budget, now)
             && (marked || client.is_legible())
             && !client.is_serving()
-            && !self.is_spared(client, config, now)
+            && !Self::is_spared(client, config, now)
         {
             conduct.watched.set(true);
-            slot.arm(client.local_address(), now + if marked { Ticks::SECOND } else { retry_after }, marked);
+            slot.arm(client.local_address(), now + if marked { HOLD } else { retry_after }, marked);
+            if marked {
+                conduct.sips_until.set(now + QUIET);
+                conduct.rests_until.set(if was_waiting { now + HOLD } else { Ticks::ZERO });
+            }
         }
     }
 
@@ -119,7 +165,7 @@ impl Holds {
         let (config, now) = (client.worker.config(), clock::now());
         if let Some(bridge) = client.worker.shared.bridge
             && config.holds.limit_connections
-            && !self.is_spared(client, &config, now)
+            && !Self::is_spared(client, &config, now)
             && bridge.limit_connections(
                 peer,
                 !self.refused_connections.of(peer).take(REFUSED_CONNECTIONS, now),
@@ -160,11 +206,13 @@ impl Holds {
     }
 
     /// A balancer's connections carry other tenants' requests too.
-    fn is_spared(&self, client: &Client, config: &Config, now: Ticks) -> bool {
+    fn is_spared(client: &Client, config: &Config, now: Ticks) -> bool {
         let peer = client.origin.peer.ip();
         let names_tenants =
             config.identity.tenant_header.as_ref().is_some_and(|header| header.from.contains(peer));
-        client.is_trusted(config) || names_tenants || now.0 < self.shared_until.of(peer).load(Relaxed)
+        client.is_trusted(config)
+            || names_tenants
+            || client.worker.shared.bridge.is_some_and(|bridge| bridge.peer(peer).is_balancer(now))
     }
 
     /// Stops the watch on a connection, and says what had come of it.

@@ -6,8 +6,10 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Sleep, sleep};
 
 use super::client::Client;
+use super::holds::{Appetite, SIP};
 
 /// A client's stream, which reports its progress to the connection's timeouts.
 pub struct Watched<'a, S> {
@@ -15,11 +17,37 @@ pub struct Watched<'a, S> {
     client: &'a Client,
     /// What an earlier reader took from the stream and did not use.
     unread: Bytes,
+    /// Whether the last read was a sip. Its requests are judged before the next one.
+    has_sipped: bool,
+    rest: Option<Pin<Box<Sleep>>>,
 }
 
 impl<'a, S> Watched<'a, S> {
     pub fn new(stream: &'a mut S, client: &'a Client, unread: Bytes) -> Self {
-        Self { stream, client, unread }
+        Self { stream, client, unread, has_sipped: false, rest: None }
+    }
+}
+
+impl<S: AsyncRead + Unpin> Watched<'_, S> {
+    fn poll_stream(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        match self.client.conduct.appetite() {
+            Appetite::Any => return Pin::new(&mut self.stream).poll_read(cx, buffer),
+            Appetite::NoneFor(span) => {
+                ready!(self.rest.insert(Box::pin(sleep(span.into()))).as_mut().poll(cx));
+            }
+            Appetite::Sip if std::mem::take(&mut self.has_sipped) => {}
+            Appetite::Sip => {
+                let mut sip = ReadBuf::new(buffer.initialize_unfilled_to(SIP.min(buffer.remaining())));
+                ready!(Pin::new(&mut self.stream).poll_read(cx, &mut sip))?;
+                let length = sip.filled().len();
+                buffer.advance(length);
+                self.client.conduct.note_sip(length);
+                self.has_sipped = true;
+                return Poll::Ready(Ok(()));
+            }
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
 }
 
@@ -31,7 +59,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<'_, S> {
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         match self.unread.len().min(buffer.remaining()) {
-            0 => ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?,
+            0 => ready!(self.poll_stream(cx, buffer))?,
             length => buffer.put_slice(&self.unread.split_to(length)),
         }
         self.client.note_read(&buffer.filled()[before..]);
