@@ -13,6 +13,7 @@ mod forward_auth;
 mod headers;
 mod holds;
 mod judge;
+mod outbox;
 mod socket;
 mod summary;
 mod tally;

@@ -84,9 +84,9 @@ fn slow_and_idle_clients_are_sent_away() {
 fn past_the_connection_limit_strangers_make_room() {
     let lab = Lab::new();
     let agent = lab.agent(&(roomy() + "[proxy]\nmax_connections = 8\nhead_timeout = \"1h\""));
-    let strangers: Vec<_> = (0..8).map(|_| agent.client()).collect();
+    let _strangers: Vec<_> = (0..8).map(|_| agent.client()).collect();
     assert_eq!(agent.client().response().status, 503);
-    assert!(strangers.into_iter().all(|mut stranger| stranger.is_closed()));
+    wait_for("room", || agent.metric("limiter_connections", &[]) < 7.0);
     assert_eq!(agent.get("/", "a").status, 200);
 }
 

@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::client::{Awaited, Client, Origin, Role, Tunnel};
+use super::outbox::Batched;
 use super::socket::Watched;
 use super::worker::{LocalExecutor, Worker};
 use super::{Failure, answers, exchange};
@@ -31,10 +32,11 @@ const FAREWELL: Duration = Duration::from_secs(1);
 trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
 
-pub async fn serve(worker: Rc<Worker>, mut stream: TcpStream, origin: Origin) {
+pub async fn serve(worker: Rc<Worker>, stream: TcpStream, origin: Origin) {
     let (limits, tls) =
         (worker.config().proxy, worker.config().tls.clone().filter(|_| origin.role == Role::Proxy));
     let local = stream.local_addr().unwrap_or(origin.peer).ip().to_canonical();
+    let mut stream = worker.outbox.adopt(stream);
     let client = Client::new(
         worker,
         origin,
@@ -44,8 +46,12 @@ pub async fn serve(worker: Rc<Worker>, mut stream: TcpStream, origin: Origin) {
     );
     // The rarer paths are boxed, so that an idle connection does not carry room for them.
     match tls {
-        Some(tls) => Box::pin(secure(&client, &limits, TlsAcceptor::from(tls), stream)).await,
+        Some(tls) => Box::pin(secure(&client, &limits, TlsAcceptor::from(tls), &mut stream)).await,
         None => http1(&client, &limits, &mut stream).await,
+    }
+    if stream.has_unsent() {
+        client.note_flush(true);
+        let _ = watch(&client, &limits, |cx| Pin::new(&mut stream).poll_shutdown(cx)).await;
     }
 }
 
@@ -58,7 +64,7 @@ pub fn turn_away(stream: TcpStream, answer: &[u8]) {
     }
 }
 
-async fn secure(client: &Rc<Client>, limits: &Proxy, acceptor: TlsAcceptor, stream: TcpStream) {
+async fn secure(client: &Rc<Client>, limits: &Proxy, acceptor: TlsAcceptor, stream: &mut Batched) {
     let mut handshake = acceptor.accept(stream);
     let Ok(Ok(mut stream)) = watch(client, limits, |cx| Pin::new(&mut handshake).poll(cx)).await else {
         return client.worker.tally().failures(Failure::Handshake).up();

@@ -79,7 +79,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<'_, S> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = write_gathered(&mut self.stream, cx, slices);
+        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
         self.client.note_write(written.is_pending());
         written
     }
@@ -124,7 +124,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Patient<S> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        unless_closed(write_gathered(&mut self.0, cx, slices))
+        unless_closed(Pin::new(&mut self.0).poll_write_vectored(cx, slices))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -149,25 +149,5 @@ fn unless_closed<T>(written: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
             Poll::Pending
         }
         written => written,
-    }
-}
-
-/// Copying a small message together costs less than the kernel's gathering it.
-fn write_gathered(
-    stream: &mut (impl AsyncWrite + Unpin),
-    cx: &mut Context<'_>,
-    slices: &[IoSlice<'_>],
-) -> Poll<io::Result<usize>> {
-    const SMALL: usize = 4096;
-    match slices {
-        [one] => Pin::new(stream).poll_write(cx, one),
-        _ if slices.iter().map(|slice| slice.len()).sum::<usize>() > SMALL => {
-            Pin::new(stream).poll_write_vectored(cx, slices)
-        }
-        _ => {
-            let mut whole = Vec::with_capacity(SMALL);
-            slices.iter().for_each(|slice| whole.extend_from_slice(slice));
-            Pin::new(stream).poll_write(cx, &whole)
-        }
     }
 }

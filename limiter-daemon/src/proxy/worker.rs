@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinSet, spawn_local};
 
 use super::client::{Origin, Role};
+use super::outbox::Outbox;
 use super::upstream::Pool;
 use super::{Failure, Shared, Tally, answers, connection};
 use crate::config::Config;
@@ -84,6 +85,7 @@ pub struct Worker {
     pub shared: Arc<Shared>,
     pub index: usize,
     config: RefCell<LocalConfig>,
+    pub outbox: Rc<Outbox>,
     pub pool: Pool,
     pub draining: Cell<bool>,
     /// Whether connections are running out, so that strangers must not keep idle ones.
@@ -108,11 +110,13 @@ impl Worker {
 
     fn new(shared: Arc<Shared>, index: usize) -> Rc<Self> {
         let config = RefCell::new(Rc::new(shared.config.load_full()));
+        let outbox = Rc::default();
         Rc::new(Self {
             shared,
             index,
             config,
-            pool: Pool::default(),
+            pool: Pool::new(Rc::clone(&outbox)),
+            outbox,
             draining: Cell::new(false),
             crowded: Cell::new(false),
             tasks: RefCell::default(),
@@ -122,6 +126,7 @@ impl Worker {
     async fn run(self: Rc<Self>, doors: Vec<Door>, mut arrivals: mpsc::UnboundedReceiver<Arrival>) {
         let mut chores = JoinSet::new();
         chores.spawn_local(Rc::clone(&self).tidy());
+        chores.spawn_local(Rc::clone(&self.outbox).deliver());
         for door in doors {
             chores.spawn_local(Rc::clone(&self).accept(door));
         }

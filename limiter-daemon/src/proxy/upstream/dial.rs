@@ -1,6 +1,7 @@
 //! Opening a connection to the upstream.
 
 use std::io;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use rustls::pki_types::ServerName;
@@ -13,17 +14,19 @@ use tokio_util::either::Either;
 use crate::config::{Config, Upstream};
 use crate::logging::warn_throttled;
 use crate::proxy::Failure;
+use crate::proxy::outbox::{Batched, Outbox};
 
-pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+pub type Stream = Either<Batched, Box<TlsStream<Batched>>>;
 
 /// Connects, and has `handshake` start HTTP on the stream.
 pub async fn dial<T>(
+    outbox: &Rc<Outbox>,
     config: &Config,
     upstream: &Upstream,
     http2: bool,
     handshake: impl AsyncFnOnce(Stream) -> hyper::Result<T>,
 ) -> Result<T, Failure> {
-    let connect = async { handshake(open(upstream, http2).await?).await.map_err(io::Error::other) };
+    let connect = async { handshake(open(outbox, upstream, http2).await?).await.map_err(io::Error::other) };
     let (failure, cause) = match timeout(config.proxy.connect_timeout.0, connect).await {
         Ok(Ok(connection)) => return Ok(connection),
         Ok(Err(error)) => (Failure::UpstreamUnreachable, error.to_string()),
@@ -33,9 +36,14 @@ pub async fn dial<T>(
     Err(failure)
 }
 
-async fn open(Upstream { endpoint, tls, .. }: &Upstream, http2: bool) -> io::Result<Stream> {
+async fn open(
+    outbox: &Rc<Outbox>,
+    Upstream { endpoint, tls, .. }: &Upstream,
+    http2: bool,
+) -> io::Result<Stream> {
     let stream = TcpStream::connect((endpoint.host(), endpoint.port())).await?;
     stream.set_nodelay(true)?;
+    let stream = outbox.adopt(stream);
     let Some(tls) = tls else { return Ok(Either::Left(stream)) };
     let name = ServerName::try_from(endpoint.host().to_owned()).map_err(io::Error::other)?;
     Ok(Either::Right(Box::new(

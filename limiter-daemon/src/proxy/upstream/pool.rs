@@ -13,6 +13,7 @@ use super::link::Link;
 use crate::config::{Config, Endpoint, Upstream};
 use crate::proxy::Failure;
 use crate::proxy::body::Upload;
+use crate::proxy::outbox::Outbox;
 use crate::proxy::worker::LocalExecutor;
 
 /// In seconds. Many servers close an idle connection after 5, and a request that meets their close is lost.
@@ -23,8 +24,8 @@ const MOST_STREAMS: usize = 100;
 /// An HTTP/2 connection. Each stream holds a reference, so their number is the count.
 pub type Trunk = Rc<RefCell<http2::SendRequest<Upload>>>;
 
-#[derive(Default)]
 pub struct Pool {
+    outbox: Rc<Outbox>,
     open: RefCell<Open>,
     /// Lets requests share a new HTTP/2 connection.
     dialling: tokio::sync::Mutex<()>,
@@ -44,6 +45,10 @@ struct Open {
 }
 
 impl Pool {
+    pub fn new(outbox: Rc<Outbox>) -> Self {
+        Self { outbox, open: RefCell::default(), dialling: Default::default() }
+    }
+
     pub fn idle_link(&self, config: &Config) -> Option<Box<Link>> {
         self.follow(config);
         std::iter::from_fn(|| self.open.borrow_mut().links.pop())
@@ -52,7 +57,7 @@ impl Pool {
 
     pub async fn new_link(&self, config: &Config, upstream: &Upstream) -> Result<Box<Link>, Failure> {
         let epoch = self.follow(config);
-        dial(config, upstream, false, async |stream| Link::new(stream, epoch).await).await
+        dial(&self.outbox, config, upstream, false, async |stream| Link::new(stream, epoch).await).await
     }
 
     pub fn put(&self, mut link: Box<Link>) {
@@ -84,9 +89,10 @@ impl Pool {
         builder
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size((MOST_STREAMS as u32) << 20);
-        let (sender, connection) =
-            dial(config, upstream, true, async |stream| builder.handshake(TokioIo::new(stream)).await)
-                .await?;
+        let (sender, connection) = dial(&self.outbox, config, upstream, true, async |stream| {
+            builder.handshake(TokioIo::new(stream)).await
+        })
+        .await?;
         tokio::task::spawn_local(connection);
         let (trunk, mut open) = (Rc::new(RefCell::new(sender)), self.open.borrow_mut());
         if open.epoch == epoch {
