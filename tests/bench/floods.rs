@@ -42,13 +42,12 @@ pub fn run(options: &Options) {
         rig.lab.path("").display()
     ));
     rig.remote.run(|| shell(&format!("ip route add {TARGET} dev remote src 198.18.0.3")));
-    let seconds = Duration::from_secs(options.seconds);
-    let resting: Vec<_> = (0..options.rounds).map(|_| 100.0 * rig::gateway_load(seconds)).collect();
+
     table::heading(
         "A good tenant beside a flood",
         &["flood", "gateway", "throughput kept, %", "p99 ÷ without the flood", "CPU for the flood alone, %"],
     );
-    table::row("none", ["none".into(), "".into(), "".into(), spread(resting, 2)]);
+
     for (name, flood) in [
         ("retries on 512 connections", Flood::Retries("bad")),
         ("the same over TLS", Flood::Tls),
@@ -85,6 +84,7 @@ pub fn run(options: &Options) {
 /// The table's three figures. A gateway runs only for its turn, so that its idle work counts against it alone.
 fn turn(rig: &Rig, flood: Flood, gateway: Gateway, options: &Options) -> [f64; 3] {
     let tls = |text: &str| if flood == Flood::Tls { text.to_owned() } else { String::new() };
+    let resting = rig::gateway_load(Duration::from_secs(1));
     let contender = match gateway {
         Gateway::Limiter(top) => {
             peers::limiter(rig, "", &(tls("tls = { cert = \"site.pem\", key = \"site.key\" }") + top), "")
@@ -106,7 +106,7 @@ fn turn(rig: &Rig, flood: Flood, gateway: Gateway, options: &Options) -> [f64; 3
     [
         100.0 * beside.per_second() / calm(wrk::Load::per_second),
         beside.p99 / calm(|load| load.p99),
-        100.0 * cpu,
+        100.0 * (cpu - resting),
     ]
 }
 

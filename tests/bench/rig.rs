@@ -65,34 +65,33 @@ pub fn on_gateway<T>(start: impl FnOnce() -> T) -> T {
 /// softirqs and BPF programs alike.
 pub fn gateway_cpu<T>(work: impl FnOnce() -> T) -> (T, f64) {
     let unused = || {
-        let [idle, stolen] = unused();
-        idle + stolen
+        let stat = std::fs::read_to_string("/proc/stat").unwrap();
+        let fields: Vec<f64> =
+            stat.lines().nth(1).unwrap().split(' ').skip(1).map(|field| field.parse().unwrap()).collect();
+        // Idle, waiting for I/O, and taken by the hypervisor, in hundredths of a second.
+        (fields[3] + fields[4] + fields[7]) / 100.0
     };
     let (before, started) = (unused(), Instant::now());
     let result = work();
     (result, started.elapsed().as_secs_f64() - (unused() - before))
 }
 
-/// The busy part of the gateway's core over `span`. The idle time counts in hundredths of a second, so each
-/// end waits for it to step, which resolves a load of 0.01%.
+/// The part of `span` for which the gateway's core is busy, for light loads. Linux counts a softirq on an idle
+/// core as idle time. So a thread of the lowest priority spins there, and adds up the time that it loses.
 pub fn gateway_load(span: Duration) -> f64 {
-    let at_next_step = || {
-        let ([first, _], started) = (unused(), Instant::now());
-        while unused()[0] == first && started.elapsed().as_millis() < 100 {}
-        (unused()[0], Instant::now())
+    const GAP: Duration = Duration::from_nanos(400);
+    let spin = move || {
+        shell(&format!("chrt --idle --pid 0 {}", nix::unistd::gettid()));
+        pin(0);
+        let (started, mut lost) = (Instant::now(), Duration::ZERO);
+        let mut last = started;
+        while last - started < span {
+            let before = std::mem::replace(&mut last, Instant::now());
+            lost += Some(last - before).filter(|&gap| gap > GAP).unwrap_or_default();
+        }
+        lost.div_duration_f64(last - started)
     };
-    let (before, started) = at_next_step();
-    std::thread::sleep(span);
-    let (after, ended) = at_next_step();
-    1.0 - (after - before) / (ended - started).as_secs_f64()
-}
-
-/// The seconds for which the gateway's core has been idle, and those that the hypervisor took.
-fn unused() -> [f64; 2] {
-    let stat = std::fs::read_to_string("/proc/stat").unwrap();
-    let fields: Vec<f64> =
-        stat.lines().nth(1).unwrap().split(' ').skip(1).map(|field| field.parse().unwrap()).collect();
-    [(fields[3] + fields[4]) / 100.0, fields[7] / 100.0]
+    std::thread::spawn(spin).join().unwrap()
 }
 
 fn pin(core: usize) {

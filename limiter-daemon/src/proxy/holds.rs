@@ -129,8 +129,13 @@ impl Holds {
         let (count, since) = Some(conduct.run.get()).filter(|run| is_early && run.0 > 0).unwrap_or((0, now));
         conduct.run.set((count.saturating_add(1), since));
         match Self::release(client) {
-            Some(Watch::Held) => self.note_held(account, now),
-            Some(_) if was_waiting => self.note_held(account, now),
+            Some(Watch::Held | Watch::Armed { .. }) if was_waiting && conduct.is_flood.get() => {
+                self.note_held(account, now)
+            }
+            Some(Watch::Held) => {
+                self.note_held(account, now);
+                conduct.is_flood.update(|was| was || was_waiting);
+            }
             Some(Watch::Armed { .. }) if !is_early => conduct.is_flood.set(false),
             _ => conduct.is_flood.update(|was| was || count >= RUN.0 && now - since >= RUN.1),
         }
@@ -149,10 +154,8 @@ impl Holds {
         {
             conduct.watched.set(true);
             slot.arm(client.local_address(), now + if marked { HOLD } else { retry_after }, marked);
-            if marked {
-                conduct.sips_until.set(now + QUIET);
-                conduct.rests_until.set(if was_waiting { now + HOLD } else { Ticks::ZERO });
-            }
+            conduct.sips_until.set(now + QUIET);
+            conduct.rests_until.set(if marked && was_waiting { now + HOLD } else { Ticks::ZERO });
         }
     }
 
