@@ -42,7 +42,7 @@ pub struct Automaton<'a, N: ?Sized, E: ?Sized> {
     pub edge_mask: u32,
 }
 
-impl<'a, N: Rows<RouteNode> + ?Sized, E: Rows<RouteEdge> + ?Sized> Automaton<'a, N, E> {
+impl<N: Rows<RouteNode> + ?Sized, E: Rows<RouteEdge> + ?Sized> Automaton<'_, N, E> {
     /// The state after a segment, given as its [`segment_label`].
     #[inline(always)]
     pub fn step(&self, from: u32, segment: u64) -> Option<u32> {
@@ -52,10 +52,10 @@ impl<'a, N: Rows<RouteNode> + ?Sized, E: Rows<RouteEdge> + ?Sized> Automaton<'a,
         }
     }
 
-    /// The route for a path that ended in `state`, given the request's [`method_label`].
+    /// The node with the route for a path that ended in `state`, given the request's [`method_label`].
     #[inline(always)]
-    pub fn finish(&self, state: u32, method: u64) -> Option<&'a RouteNode> {
-        self.nodes.row(self.follow(state, method).unwrap_or(state))
+    pub fn finish(&self, state: u32, method: u64) -> u32 {
+        self.follow(state, method).unwrap_or(state)
     }
 
     #[inline(always)]

@@ -1,7 +1,10 @@
 //! The kernel's reading of an HTTP/1.x request head.
 //!
-//! It accepts only plain, complete heads, and abstains from everything else: the proxy has a full
-//! parser. Text is read a word at a time, because a loop per byte exhausts the verifier.
+//! It takes plain, complete heads and abstains from the rest. It does not validate what it skips: the
+//! proxy has a full parser, and refunds the ticket of a request that it refuses.
+//!
+//! Text is read a word at a time. Nested loops share one count of words, so the verifier's work grows
+//! with their sum and not with their product.
 
 pub mod swar;
 
@@ -12,67 +15,58 @@ use crate::shared::Rows;
 
 /// The longest head that is read.
 pub const MAX_HEAD: u32 = 4096;
-/// The longest header value or query, in words.
-const MAX_VALUE_WORDS: u32 = 256;
-/// The longest path segment or header name, in words.
-const MAX_NAME_WORDS: u32 = 12;
-const MAX_SEGMENTS: u32 = 32;
-const MAX_HEADERS: u32 = 64;
+
+/// How many words are read of the path, of the query and of the headers. A part of a word counts as one.
+const PATH_WORDS: u32 = 48;
+const QUERY_WORDS: u32 = 256;
+const HEADER_WORDS: u32 = MAX_HEAD / 8;
 
 /// The start of a TCP payload.
 pub trait Text {
     /// The eight bytes from `at`, little-endian. The first eight past the end read as zero.
     fn word(&self, at: u32) -> u64;
 
-    /// Calls `step` until it returns false, at most `times` times. The kernel uses `bpf_loop`,
-    /// so that the verifier walks the body once.
-    fn repeat(&self, times: u32, step: impl FnMut() -> bool);
+    /// Zero, in a form that the verifier cannot see through. It would follow each value of an offset
+    /// that started from a constant.
+    fn zero(&self) -> u32;
 }
 
-row! {
-    /// The scan's variables. They live in a map and not on the stack, where the verifier would
-    /// follow each of their values.
-    pub struct Cursor {
-        at: u32,
-        state: u32,
-        /// Set by a loop that reached its proper end.
-        finished: u64,
-        credentials: u64,
-    }
-}
-
-pub struct Head<'a> {
-    pub route: &'a RouteNode,
+#[derive(Clone, Copy)]
+pub struct Head {
+    /// The automaton's node that has the route.
+    pub node: u32,
     /// The sum of [`crate::hash::bytes`] over the credential headers, each seeded by its name's hash.
     pub credentials: u64,
 }
 
 /// Finds the route and the credentials of the request that starts `text`, or abstains.
 #[inline(always)]
-pub fn scan<'a, N: Rows<RouteNode> + ?Sized, E: Rows<RouteEdge> + ?Sized>(
+pub fn scan<N: Rows<RouteNode> + ?Sized, E: Rows<RouteEdge> + ?Sized>(
     text: &impl Text,
-    cursor: &Cursor,
     settings: &Settings,
-    routes: &Automaton<'a, N, E>,
-) -> Option<Head<'a>> {
+    routes: &Automaton<'_, N, E>,
+) -> Option<Head> {
+    let seed = settings.policy_seed.load();
     let (method, length) = method(text.word(0))?;
-    let method = Hash::new(method_seed(settings.policy_seed.load())).push(swar::lowercase(method)).finish();
-    cursor.at.store(length + 1);
-    cursor.state.store(0);
-    cursor.credentials.store(0);
-    if text.word(length + 1) as u8 != b'/' {
-        return None;
-    }
-    run_loop(text, cursor, MAX_SEGMENTS, || segment(text, cursor, settings, routes))?;
-    run_loop(text, cursor, 1, || end_of_request_line(text, cursor))?;
-    run_loop(text, cursor, MAX_HEADERS, || header(text, cursor, settings))?;
-    Some(Head { route: routes.finish(cursor.state.load(), method)?, credentials: cursor.credentials.load() })
+    let mut reader = Reader { text, at: text.zero().wrapping_add(length + 1), words: PATH_WORDS };
+    let state = reader.path(seed, routes)?;
+    let node = routes.finish(state, Hash::new(method_seed(seed)).push(swar::lowercase(method)).finish());
+    reader.words = QUERY_WORDS;
+    reader.end_of_request_line()?;
+    reader.words = HEADER_WORDS;
+    Some(Head { node, credentials: reader.headers(seed, settings)? })
+}
+
+/// The bit of [`Settings::credential_starts`] for a header line that starts with `word`.
+#[inline(always)]
+pub const fn start_bit(word: u64) -> u64 {
+    1 << ((word as u32 | 0x2020_2020).wrapping_mul(0x9e37_79b1) >> 26)
 }
 
 /// The method in a payload's first word, and its length. CORS preflights have their own budget,
 /// which the proxy keeps, so `OPTIONS` is left out.
 #[inline(always)]
-pub fn method(word: u64) -> Option<(u64, u32)> {
+fn method(word: u64) -> Option<(u64, u32)> {
     let ends = swar::except(swar::within(word, b'A', b'Z'));
     if ends == 0 || word == u64::from_le_bytes(*b"OPTIONS ") {
         return None;
@@ -81,130 +75,117 @@ pub fn method(word: u64) -> Option<(u64, u32)> {
     (length >= 3 && (word >> (length * 8)) as u8 == b' ').then_some((word & mask, length))
 }
 
-enum Step {
-    More,
-    Finished,
+struct Reader<'a, T> {
+    text: &'a T,
+    at: u32,
+    /// How many more it may read.
+    words: u32,
 }
 
-#[inline(always)]
-fn run_loop(text: &impl Text, cursor: &Cursor, times: u32, step: impl Fn() -> Option<Step>) -> Option<()> {
-    cursor.finished.store(0);
-    text.repeat(times, move || match step() {
-        Some(Step::More) => true,
-        Some(Step::Finished) => {
-            cursor.finished.store(1);
-            false
+impl<T: Text> Reader<'_, T> {
+    /// Returns the automaton's state at the path's end.
+    #[inline(always)]
+    fn path<N: Rows<RouteNode> + ?Sized, E: Rows<RouteEdge> + ?Sized>(
+        &mut self,
+        seed: u64,
+        routes: &Automaton<'_, N, E>,
+    ) -> Option<u32> {
+        let mut state = self.text.zero();
+        self.expect(*b"/")?;
+        loop {
+            let (start, first) = (self.at, self.peek() as u8);
+            let label = self.run(seed, segment_ends, swar::lowercase).filter(|_| first != b'.')?;
+            if self.at != start {
+                state = routes.step(state, label)?;
+            }
+            match self.peek() as u8 {
+                b'/' => self.at = self.at.wrapping_add(1),
+                b' ' | b'?' => return Some(state),
+                _ => return None,
+            }
         }
-        None => false,
-    });
-    (cursor.finished.load() != 0).then_some(())
-}
+    }
 
-/// Reads from one slash to the next.
-#[inline(always)]
-fn segment<N: Rows<RouteNode> + ?Sized, E: Rows<RouteEdge> + ?Sized>(
-    text: &impl Text,
-    cursor: &Cursor,
-    settings: &Settings,
-    routes: &Automaton<'_, N, E>,
-) -> Option<Step> {
-    let start = cursor.at.load().wrapping_add(1);
-    if text.word(start) as u8 == b'.' {
-        return None;
+    #[inline(always)]
+    fn end_of_request_line(&mut self) -> Option<()> {
+        self.run(0, |word| swar::first_below(word, b'!'), |_| 0)?;
+        self.expect(*b" HTTP/1.")?;
+        self.at = self.at.wrapping_add(1);
+        self.expect(*b"\r\n")
     }
-    let seed = settings.policy_seed.load();
-    let (end, label) = run::<MAX_NAME_WORDS>(text, start, seed, segment_bytes, swar::lowercase)?;
-    cursor.at.store(end);
-    if end != start {
-        cursor.state.store(routes.step(cursor.state.load(), label)?);
-    }
-    match text.word(cursor.at.load()) as u8 {
-        b'/' => Some(Step::More),
-        b' ' | b'?' => Some(Step::Finished),
-        _ => None,
-    }
-}
 
-#[inline(always)]
-fn end_of_request_line(text: &impl Text, cursor: &Cursor) -> Option<Step> {
-    let printable = |word| swar::within(word, b'!', b'~');
-    let (end, _) = run::<MAX_VALUE_WORDS>(text, cursor.at.load(), 0, printable, |_| 0)?;
-    let minor = text.word(end.wrapping_add(8)) as u32 & 0x00ff_ffff;
-    let plain = text.word(end) == u64::from_le_bytes(*b" HTTP/1.")
-        && (minor == u32::from_le_bytes(*b"1\r\n\0") || minor == u32::from_le_bytes(*b"0\r\n\0"));
-    cursor.at.store(end.wrapping_add(11));
-    plain.then_some(Step::Finished)
-}
-
-/// Reads one header line, or the empty line after the last.
-#[inline(always)]
-fn header(text: &impl Text, cursor: &Cursor, settings: &Settings) -> Option<Step> {
-    const CRLF: u16 = u16::from_le_bytes(*b"\r\n");
-    let start = cursor.at.load();
-    if text.word(start) as u16 == CRLF {
-        return Some(Step::Finished);
-    }
-    let (colon, name) =
-        run::<MAX_NAME_WORDS>(text, start, settings.policy_seed.load(), name_bytes, swar::lowercase)?;
-    if colon == start || text.word(colon) as u16 != u16::from_le_bytes(*b": ") {
-        return None;
-    }
-    cursor.at.store(colon.wrapping_add(2));
-    let value_bytes = |word| swar::within(word, b' ', b'~');
-    let end = if settings.is_credential(name) {
-        let (end, value) = run::<MAX_VALUE_WORDS>(text, cursor.at.load(), name, value_bytes, |word| word)?;
-        // A full parser would trim these spaces.
-        if text.word(cursor.at.load()) as u8 == b' ' || text.word(end.wrapping_sub(1)) as u8 == b' ' {
-            return None;
+    /// Reads up to the empty line, and returns [`Head::credentials`].
+    #[inline(always)]
+    fn headers(&mut self, seed: u64, settings: &Settings) -> Option<u64> {
+        let line_ends = |word| swar::first_below(word, b' ');
+        let mut credentials = 0u64;
+        while self.expect(*b"\r\n").is_none() {
+            let mut name = None;
+            if start_bit(self.peek()) & settings.credential_starts.load() != 0 {
+                name = Some(self.run(seed, name_ends, swar::lowercase)?);
+            }
+            if let Some(name) = name.filter(|&name| settings.is_credential(name)) {
+                self.expect(*b": ")?;
+                let first = self.peek() as u8;
+                credentials = credentials.wrapping_add(self.run(name, line_ends, |word| word)?);
+                // A full parser would trim these spaces.
+                if first == b' ' || self.text.word(self.at.wrapping_sub(1)) as u8 == b' ' {
+                    return None;
+                }
+            } else {
+                self.run(0, line_ends, |_| 0)?;
+            }
+            self.expect(*b"\r\n")?;
         }
-        cursor.credentials.store(cursor.credentials.load().wrapping_add(value));
-        end
-    } else {
-        run::<MAX_VALUE_WORDS>(text, cursor.at.load(), 0, value_bytes, |_| 0)?.0
-    };
-    cursor.at.store(end.wrapping_add(2));
-    (text.word(end) as u16 == CRLF).then_some(Step::More)
-}
-
-/// Reads while bytes are `allowed`. Returns where it stopped and the hash of what it passed.
-#[inline(always)]
-fn run<const WORDS: u32>(
-    text: &impl Text,
-    mut at: u32,
-    seed: u64,
-    allowed: impl Fn(u64) -> u64,
-    map: impl Fn(u64) -> u64,
-) -> Option<(u32, u64)> {
-    let mut hash = Hash::new(seed);
-    for _ in 0..WORDS {
-        let word = text.word(at);
-        let stops = swar::except(allowed(word));
-        if stops != 0 {
-            let (mask, length) = swar::before_first(stops);
-            return Some((at.wrapping_add(length), hash.push(map(word) & mask).finish()));
-        }
-        hash = hash.push(map(word));
-        at = at.wrapping_add(8);
+        Some(credentials)
     }
-    None
+
+    /// Reads up to the first byte that `ends` marks, and returns the hash of what it passed.
+    #[inline(always)]
+    fn run(&mut self, seed: u64, ends: impl Fn(u64) -> u64, map: impl Fn(u64) -> u64) -> Option<u64> {
+        let mut hash = Hash::new(seed);
+        loop {
+            self.words = self.words.checked_sub(1)?;
+            let word = self.peek();
+            let marks = ends(word);
+            if marks != 0 {
+                let (mask, length) = swar::before_first(marks);
+                self.at = self.at.wrapping_add(length);
+                return Some(hash.push(map(word) & mask).finish());
+            }
+            hash = hash.push(map(word));
+            self.at = self.at.wrapping_add(8);
+        }
+    }
+
+    /// Passes over `bytes`, if they come next.
+    #[inline(always)]
+    fn expect<const N: usize>(&mut self, bytes: [u8; N]) -> Option<()> {
+        let wanted = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        (self.peek() & (u64::MAX >> (64 - 8 * N)) == wanted).then(|| self.at = self.at.wrapping_add(N as u32))
+    }
+
+    #[inline(always)]
+    fn peek(&self) -> u64 {
+        self.text.word(self.at)
+    }
 }
 
-/// Bytes that mean the same to every server: no escapes, parameters or backslashes.
+/// All but the bytes that mean the same to every server: no escapes, parameters or backslashes.
 #[inline(always)]
-fn segment_bytes(word: u64) -> u64 {
-    swar::within(word, b'a', b'z')
-        | swar::within(word, b'@', b'Z')
-        | swar::within(word, b'0', b':')
-        | swar::within(word, b'+', b'.')
-        | swar::within(word, b'_', b'_')
+fn segment_ends(word: u64) -> u64 {
+    swar::except(
+        swar::letters(word)
+            | swar::within(word, b'0', b':')
+            | swar::within(word, b'+', b'.')
+            | swar::within(word, b'@', b'@')
+            | swar::within(word, b'_', b'_'),
+    )
 }
 
 #[inline(always)]
-fn name_bytes(word: u64) -> u64 {
-    swar::letters(word)
-        | swar::within(word, b'0', b'9')
-        | swar::within(word, b'-', b'-')
-        | swar::within(word, b'_', b'_')
+fn name_ends(word: u64) -> u64 {
+    swar::first_below(word, b'!') | swar::within(word, b':', b':')
 }
 
 impl Text for &[u8] {
@@ -213,7 +194,7 @@ impl Text for &[u8] {
         bytes.rev().fold(0, |word, &byte| word << 8 | u64::from(byte))
     }
 
-    fn repeat(&self, times: u32, mut step: impl FnMut() -> bool) {
-        (0..times).all(|_| step());
+    fn zero(&self) -> u32 {
+        0
     }
 }

@@ -1,6 +1,8 @@
 //! What the daemon tells the kernel program, and what the program counts.
 
 use crate::decision::Conditions;
+use crate::hash;
+use crate::scan::{Text, start_bit};
 use crate::units::{Fraction, Priority, Ticks};
 
 pub const MAX_CREDENTIAL_HEADERS: usize = 6;
@@ -28,7 +30,9 @@ row! {
         /// Not 0 if a credential counts only from the address that it was learned from.
         pub tokens_per_peer: u32,
         /// The hashes of the names of the headers that identify a caller.
-        pub credential_names: u64[MAX_CREDENTIAL_HEADERS],
+        credential_names: u64[MAX_CREDENTIAL_HEADERS],
+/// A filter on the first four bytes of those headers' lines, so that other names need no hashing.
+pub(crate) credential_starts: u64,
         /// The backstop's [`Fraction`] for each priority, lowest first.
         pub factors: u32[4],
         pub cut_since: u64[4],
@@ -40,6 +44,17 @@ impl Settings {
     #[inline(always)]
     pub fn is_alive(&self, now: Ticks) -> bool {
         now.0.abs_diff(self.heartbeat.load()) < HEARTBEAT_LIFE.0
+    }
+
+    /// Names the headers that identify a caller, for the policy whose seed is `seed`.
+    pub fn set_credentials<'a>(&self, seed: u64, mut names: impl Iterator<Item = &'a str>) {
+        let mut starts = 0;
+        for word in &self.credential_names {
+            let name = names.next().map(str::as_bytes);
+            word.store(name.map_or(0, |name| hash::caseless(seed, name)));
+            starts |= name.map_or(0, |name| if name.len() < 4 { u64::MAX } else { start_bit(name.word(0)) });
+        }
+        self.credential_starts.store(starts);
     }
 
     #[inline(always)]

@@ -4,16 +4,14 @@ use aya_ebpf::helpers::generated::{bpf_ktime_get_coarse_ns, bpf_ktime_get_ns};
 use limiter_core::addresses::Key;
 use limiter_core::connection::{Address, Flow, SLOTS_PER_PAGE, Ticket, Watch};
 use limiter_core::decision::{Outcome, Undecided, decide};
-use limiter_core::routes::Automaton;
-use limiter_core::scan::scan;
+
 use limiter_core::settings::{Counters, Settings};
 use limiter_core::shared::{Rows, Word};
 use limiter_core::tokens::Fingerprint;
 use limiter_core::units::{Charge, Priority, Ticks};
 
 use crate::maps::{
-    Buckets, Connections, CpuCounters, CpuScratch, Pages, Peers, RouteEdges, RouteNodes, SettingsTable,
-    Tokens,
+    Buckets, Connections, CpuCounters, CpuScratch, Pages, Peers, RouteNodes, SettingsTable, Tokens,
 };
 use crate::packet::{Frame, Segment};
 
@@ -105,16 +103,17 @@ fn read_and_decide(
 ) -> Result<Ticket, Abstention> {
     use Abstention::{MayPass, Unknown};
     let scratch = CpuScratch.row(0).filter(|_| settings.policy_seed.load() != 0).ok_or(Unknown)?;
-    let routes = Automaton { nodes: &RouteNodes, edges: &RouteEdges, edge_mask: settings.edge_mask.load() };
-    let head = scratch.with_copy(frame, segment, || scan(scratch, &scratch.cursor, settings, &routes));
-    let head = head.ok_or_else(|| counted(Unknown, |counters| &counters.unread_heads))?;
-    let cost = Some(head.route.cost.load()).filter(|&cost| cost != 0).ok_or(MayPass)?;
-    let fingerprint = Fingerprint::new(settings, head.credentials, head.route.class.load(), segment.source);
+    let head = scratch
+        .read_head(frame, segment)
+        .ok_or_else(|| counted(Unknown, |counters| &counters.unread_heads))?;
+    let route = RouteNodes.row(head.node).ok_or(Unknown)?;
+    let cost = Some(route.cost.load()).filter(|&cost| cost != 0).ok_or(MayPass)?;
+    let fingerprint = Fingerprint::new(settings, head.credentials, route.class.load(), segment.source);
     let token = fingerprint
         .look_up(&Tokens, now)
         .ok_or_else(|| counted(Unknown, |counters| &counters.unknown_tokens))?;
     let charge =
-        Charge { cost, priority: Priority::from_bits(head.route.priority.load()).min(token.max_priority) };
+        Charge { cost, priority: Priority::from_bits(route.priority.load()).min(token.max_priority) };
     let Some(bucket) = Buckets.row(token.bucket.slot) else {
         aya_log_ebpf::warn!(frame, "a learned token names bucket {}, outside the table", token.bucket.slot);
         return Err(MayPass);

@@ -1,12 +1,12 @@
 //! This CPU's copy of a request head. A payload may lie in pages that cannot be read directly.
 
 use core::arch::asm;
-use core::ffi::{c_long, c_void};
 
-use aya_ebpf::helpers::generated::bpf_loop;
-use limiter_core::scan::{Cursor, MAX_HEAD, Text};
-use limiter_core::shared::Word;
+use limiter_core::routes::Automaton;
+use limiter_core::scan::{Head, MAX_HEAD, Text, scan};
+use limiter_core::shared::{Rows, Word};
 
+use crate::maps::{CpuScratch, RouteEdges, RouteNodes, SettingsTable};
 use crate::packet::{Frame, Segment};
 
 /// Words wiped in one go.
@@ -14,32 +14,43 @@ const LINE: usize = 16;
 
 #[repr(C)]
 pub struct Scratch {
-    pub cursor: Cursor,
+    /// Never written.
+    zero: Word<u32>,
+    /// What the scan found.
+    node: Word<u32>,
+    credentials: Word<u64>,
     lines: [[Word<u64>; LINE]; MAX_HEAD as usize / 8 / LINE + 1],
 }
 
 impl Scratch {
-    /// Runs `read` on a copy of the payload's start, and wipes the copy: it holds credentials, and
+    /// Scans a copy of the payload's start, and wipes the copy: it holds credentials, and
     /// bpftool can dump it. So the scratch is all zeros between packets, and a copy ends in zeros.
     #[inline(always)]
-    pub fn with_copy<T>(
-        &self,
-        frame: &impl Frame,
-        segment: &Segment,
-        read: impl FnOnce() -> Option<T>,
-    ) -> Option<T> {
+    pub fn read_head(&self, frame: &impl Frame, segment: &Segment) -> Option<Head> {
         let last = masked(segment.length.min(MAX_HEAD).wrapping_sub(1));
         // SAFETY: `lines` holds more than `MAX_HEAD` bytes, all of them cells.
         let copied = unsafe { frame.copy(segment.offset, self.lines.as_ptr().cast_mut().cast(), last + 1) };
-        let result = if copied { read() } else { None };
+        let is_read = copied && limiter_scan();
         for (index, line) in self.lines.iter().enumerate() {
             line.iter().for_each(|word| word.store(0));
             if index >= last as usize / 8 / LINE {
                 break;
             }
         }
-        result
+        is_read.then(|| Head { node: self.node.load(), credentials: self.credentials.load() })
     }
+}
+
+/// A global function, which the verifier walks once and not for each way to reach it.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_scan() -> bool {
+    let (Some(scratch), Some(settings)) = (CpuScratch.row(0), SettingsTable.row(0)) else { return false };
+    let routes = Automaton { nodes: &RouteNodes, edges: &RouteEdges, edge_mask: settings.edge_mask.load() };
+    let Some(head) = scan(scratch, settings, &routes) else { return false };
+    scratch.node.store(head.node);
+    scratch.credentials.store(head.credentials);
+    true
 }
 
 impl Text for Scratch {
@@ -65,17 +76,8 @@ impl Text for Scratch {
     }
 
     #[inline(always)]
-    fn repeat(&self, times: u32, mut step: impl FnMut() -> bool) {
-        #[inline(always)]
-        fn run<F: FnMut() -> bool>(times: u32, step: &mut F) {
-            extern "C" fn call<F: FnMut() -> bool>(_: u64, step: *mut c_void) -> c_long {
-                // SAFETY: `bpf_loop` hands back the pointer that it was given below.
-                c_long::from(!unsafe { (*step.cast::<F>())() })
-            }
-            // SAFETY: the callback and its argument match, and `step` outlives the call.
-            unsafe { bpf_loop(times, call::<F> as *mut c_void, core::ptr::from_mut(step).cast(), 0) };
-        }
-        run(times, &mut step);
+    fn zero(&self) -> u32 {
+        self.zero.load()
     }
 }
 

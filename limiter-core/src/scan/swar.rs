@@ -12,6 +12,12 @@ pub const fn within(word: u64, first: u8, last: u8) -> u64 {
     at_least & !above & !word & TOP
 }
 
+/// Marks the first byte below `limit`, which must be ASCII. Later marks may be false.
+#[inline(always)]
+pub const fn first_below(word: u64, limit: u8) -> u64 {
+    word.wrapping_sub(LOW * limit as u64) & !word & TOP
+}
+
 #[inline(always)]
 pub const fn letters(word: u64) -> u64 {
     within(word | (LOW * 0x20), b'a', b'z')

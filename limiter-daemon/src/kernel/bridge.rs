@@ -96,8 +96,8 @@ impl Bridge {
             to.to.store(from.to.load());
         }
         self.settings.edge_mask.store(automaton.edge_mask);
-        let mut names = config.identity.deciding_headers().map(|name| name_hash(config, name));
-        self.settings.credential_names.iter().for_each(|word| word.store(names.next().unwrap_or(0)));
+        self.settings
+            .set_credentials(router.seed(), config.identity.deciding_headers().map(HeaderName::as_str));
         self.settings.tokens_per_peer.store(config.identity.tenant_header.is_some().into());
         if config.tls.is_none() {
             self.settings.policy_seed.store(router.seed());

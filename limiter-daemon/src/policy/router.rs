@@ -67,7 +67,9 @@ impl Router {
         let node = segments
             .try_fold(0, |state, segment| automaton.step(state, routes::segment_label(self.seed, segment)))
             .and_then(|state| {
-                automaton.finish(state, routes::method_label(self.seed, method.as_str().as_bytes()))
+                self.nodes
+                    .get(automaton.finish(state, routes::method_label(self.seed, method.as_str().as_bytes()))
+                        as usize)
             });
         &self.routes[node.map_or(0, |node| node.route.load() as usize)]
     }

@@ -1,5 +1,5 @@
 use limiter_core::hash;
-use limiter_core::scan::{Cursor, scan};
+use limiter_core::scan::scan;
 use limiter_core::settings::Settings;
 use limiter_core::units::{Charge, Priority};
 use proptest::prelude::*;
@@ -161,11 +161,9 @@ const CREDENTIALS: [&str; 2] = ["authorization", "x-api-key"];
 fn kernel_reading(router: &Router, head: &[u8]) -> Option<(u32, u64)> {
     let settings = Settings::default();
     settings.policy_seed.store(router.seed);
-    for (word, name) in settings.credential_names.iter().zip(CREDENTIALS) {
-        word.store(hash::caseless(router.seed, name.as_bytes()));
-    }
-    scan(&head, &Cursor::default(), &settings, &router.automaton())
-        .map(|head| (head.route.route.load(), head.credentials))
+    settings.set_credentials(router.seed, CREDENTIALS.into_iter());
+    scan(&head, &settings, &router.automaton())
+        .map(|head| (router.nodes[head.node as usize].route.load(), head.credentials))
 }
 
 #[test]
@@ -194,7 +192,9 @@ proptest! {
         let Some((route, credentials)) = kernel_reading(&router, &head) else { return Ok(()) };
         let mut headers = [httparse::EMPTY_HEADER; 16];
         let mut request = httparse::Request::new(&mut headers);
-        prop_assert!(request.parse(&head).is_ok_and(|status| status.is_complete()));
+        // The proxy refuses such a head, and refunds its ticket.
+        let Ok(status) = request.parse(&head) else { return Ok(()) };
+        prop_assert!(status.is_complete());
         let path = request.path.unwrap().split('?').next().unwrap();
         prop_assert!(std::ptr::eq(&router.routes[route as usize], router.route(&request.method.unwrap().parse().unwrap(), path)));
         let sent = request.headers.iter().filter(|header| CREDENTIALS.iter().any(|name| header.name.eq_ignore_ascii_case(name)));
