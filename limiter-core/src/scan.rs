@@ -3,7 +3,7 @@
 //! It takes plain, complete heads and abstains from the rest. It does not validate what it skips: the
 //! proxy has a full parser, and refunds the ticket of a request that it refuses.
 //!
-//! Text is read a word at a time. Nested loops share one count of words, so the verifier's work grows
+//! Text is read a word at a time. Nested loops share one count of strides, so the verifier's work grows
 //! with their sum and not with their product.
 
 pub mod swar;
@@ -16,19 +16,26 @@ use crate::shared::Rows;
 /// The longest head that is read.
 pub const MAX_HEAD: u32 = 4096;
 
-/// How many words are read of the path, of the query and of the headers. A part of a word counts as one.
-const PATH_WORDS: u32 = 48;
-const QUERY_WORDS: u32 = 256;
-const HEADER_WORDS: u32 = MAX_HEAD / 8;
+/// How many strides are read of the path, of the query and of the headers. A part of one counts whole.
+const PATH_STRIDES: u64 = 32;
+const QUERY_STRIDES: u64 = 32;
+const HEADER_STRIDES: u64 = 80;
+/// The words in a stride: of a path segment or a header's name, and of a query or a header's value.
+const SHORT: usize = 1;
+const LONG: usize = 8;
 
 /// The start of a TCP payload.
 pub trait Text {
     /// The eight bytes from `at`, little-endian. The first eight past the end read as zero.
-    fn word(&self, at: u32) -> u64;
+    fn word(&self, at: u64) -> u64;
 
     /// Zero, in a form that the verifier cannot see through. It would follow each value of an offset
     /// that started from a constant.
-    fn zero(&self) -> u32;
+    fn zero(&self) -> u64;
+
+    /// `value + N`, in a form that the compiler cannot see through. It would derive counters of its own, and
+    /// the verifier of Linux 6.1 would follow each pair of their values.
+    fn add<const N: i32>(&self, value: u64) -> u64;
 }
 
 #[derive(Clone, Copy)]
@@ -48,12 +55,13 @@ pub fn scan<N: Rows<RouteNode> + ?Sized, E: Rows<RouteEdge> + ?Sized>(
 ) -> Option<Head> {
     let seed = settings.policy_seed.load();
     let (method, length) = method(text.word(0))?;
-    let mut reader = Reader { text, at: text.zero().wrapping_add(length + 1), words: PATH_WORDS };
+    let mut reader =
+        Reader { text, at: text.zero().wrapping_add(u64::from(length) + 1), strides: PATH_STRIDES };
     let state = reader.path(seed, routes)?;
     let node = routes.finish(state, Hash::new(method_seed(seed)).push(swar::lowercase(method)).finish());
-    reader.words = QUERY_WORDS;
+    reader.strides = QUERY_STRIDES;
     reader.end_of_request_line()?;
-    reader.words = HEADER_WORDS;
+    reader.strides = HEADER_STRIDES;
     Some(Head { node, credentials: reader.headers(seed, settings)? })
 }
 
@@ -77,9 +85,9 @@ fn method(word: u64) -> Option<(u64, u32)> {
 
 struct Reader<'a, T> {
     text: &'a T,
-    at: u32,
+    at: u64,
     /// How many more it may read.
-    words: u32,
+    strides: u64,
 }
 
 impl<T: Text> Reader<'_, T> {
@@ -90,11 +98,11 @@ impl<T: Text> Reader<'_, T> {
         seed: u64,
         routes: &Automaton<'_, N, E>,
     ) -> Option<u32> {
-        let mut state = self.text.zero();
+        let mut state = self.text.zero() as u32;
         self.expect(*b"/")?;
         loop {
             let (start, first) = (self.at, self.peek() as u8);
-            let label = self.run(seed, segment_ends, swar::lowercase).filter(|_| first != b'.')?;
+            let label = self.run::<SHORT>(seed, segment_ends, swar::lowercase).filter(|_| first != b'.')?;
             if self.at != start {
                 state = routes.step(state, label)?;
             }
@@ -108,7 +116,7 @@ impl<T: Text> Reader<'_, T> {
 
     #[inline(always)]
     fn end_of_request_line(&mut self) -> Option<()> {
-        self.run(0, |word| swar::first_below(word, b'!'), |_| 0)?;
+        self.run::<LONG>(0, |word| swar::first_below(word, b'!'), |_| 0)?;
         self.expect(*b" HTTP/1.")?;
         self.at = self.at.wrapping_add(1);
         self.expect(*b"\r\n")
@@ -122,18 +130,18 @@ impl<T: Text> Reader<'_, T> {
         while self.expect(*b"\r\n").is_none() {
             let mut name = None;
             if start_bit(self.peek()) & settings.credential_starts.load() != 0 {
-                name = Some(self.run(seed, name_ends, swar::lowercase)?);
+                name = Some(self.run::<SHORT>(seed, name_ends, swar::lowercase)?);
             }
             if let Some(name) = name.filter(|&name| settings.is_credential(name)) {
                 self.expect(*b": ")?;
                 let first = self.peek() as u8;
-                credentials = credentials.wrapping_add(self.run(name, line_ends, |word| word)?);
+                credentials = credentials.wrapping_add(self.run::<LONG>(name, line_ends, |word| word)?);
                 // A full parser would trim these spaces.
                 if first == b' ' || self.text.word(self.at.wrapping_sub(1)) as u8 == b' ' {
                     return None;
                 }
             } else {
-                self.run(0, line_ends, |_| 0)?;
+                self.run::<LONG>(0, line_ends, |_| 0)?;
             }
             self.expect(*b"\r\n")?;
         }
@@ -142,19 +150,29 @@ impl<T: Text> Reader<'_, T> {
 
     /// Reads up to the first byte that `ends` marks, and returns the hash of what it passed.
     #[inline(always)]
-    fn run(&mut self, seed: u64, ends: impl Fn(u64) -> u64, map: impl Fn(u64) -> u64) -> Option<u64> {
+    fn run<const WORDS: usize>(
+        &mut self,
+        seed: u64,
+        ends: impl Fn(u64) -> u64,
+        map: impl Fn(u64) -> u64,
+    ) -> Option<u64> {
         let mut hash = Hash::new(seed);
         loop {
-            self.words = self.words.checked_sub(1)?;
-            let word = self.peek();
-            let marks = ends(word);
-            if marks != 0 {
-                let (mask, length) = swar::before_first(marks);
-                self.at = self.at.wrapping_add(length);
-                return Some(hash.push(map(word) & mask).finish());
+            if self.strides == 0 {
+                return None;
             }
-            hash = hash.push(map(word));
-            self.at = self.at.wrapping_add(8);
+            self.strides = self.text.add::<-1>(self.strides);
+            for _ in 0..WORDS {
+                let word = self.peek();
+                let marks = ends(word);
+                if marks != 0 {
+                    let (mask, length) = swar::before_first(marks);
+                    self.at = self.at.wrapping_add(length.into());
+                    return Some(hash.push(map(word) & mask).finish());
+                }
+                hash = hash.push(map(word));
+                self.at = self.text.add::<8>(self.at);
+            }
         }
     }
 
@@ -162,7 +180,7 @@ impl<T: Text> Reader<'_, T> {
     #[inline(always)]
     fn expect<const N: usize>(&mut self, bytes: [u8; N]) -> Option<()> {
         let wanted = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-        (self.peek() & (u64::MAX >> (64 - 8 * N)) == wanted).then(|| self.at = self.at.wrapping_add(N as u32))
+        (self.peek() & (u64::MAX >> (64 - 8 * N)) == wanted).then(|| self.at = self.at.wrapping_add(N as u64))
     }
 
     #[inline(always)]
@@ -171,30 +189,32 @@ impl<T: Text> Reader<'_, T> {
     }
 }
 
-/// All but the bytes that mean the same to every server: no escapes, parameters or backslashes.
+/// Slashes, the path's end, and what servers disagree about: escapes, parameters and backslashes.
 #[inline(always)]
 fn segment_ends(word: u64) -> u64 {
-    swar::except(
-        swar::letters(word)
-            | swar::within(word, b'0', b':')
-            | swar::within(word, b'+', b'.')
-            | swar::within(word, b'@', b'@')
-            | swar::within(word, b'_', b'_'),
-    )
+    // `?` and `;` differ in one bit.
+    swar::first_below(word, b'&')
+        | swar::first(word, b'/')
+        | swar::first(word | swar::all(4), b'?')
+        | swar::first(word, b'\\')
 }
 
 #[inline(always)]
 fn name_ends(word: u64) -> u64 {
-    swar::first_below(word, b'!') | swar::within(word, b':', b':')
+    swar::first_below(word, b'!') | swar::first(word, b':')
 }
 
 impl Text for &[u8] {
-    fn word(&self, at: u32) -> u64 {
+    fn word(&self, at: u64) -> u64 {
         let bytes = self.iter().take(MAX_HEAD as usize).skip(at as usize).take(8);
         bytes.rev().fold(0, |word, &byte| word << 8 | u64::from(byte))
     }
 
-    fn zero(&self) -> u32 {
+    fn zero(&self) -> u64 {
         0
+    }
+
+    fn add<const N: i32>(&self, value: u64) -> u64 {
+        value.wrapping_add_signed(N.into())
     }
 }

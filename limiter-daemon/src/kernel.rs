@@ -155,5 +155,7 @@ fn explain(what: &str, error: anyhow::Error) -> anyhow::Error {
     if error.chain().any(denied) {
         return anyhow!("{what}: not permitted; run as root, or with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN");
     }
-    error.context(what.to_owned())
+    // The verifier's log runs to megabytes, and has its reason at the end.
+    let cause = format!("{error:#}");
+    anyhow!("{what}: {}", &cause[cause.ceil_char_boundary(cause.len().saturating_sub(400))..])
 }

@@ -15,7 +15,7 @@ const LINE: usize = 16;
 #[repr(C)]
 pub struct Scratch {
     /// Never written.
-    zero: Word<u32>,
+    zero: Word<u64>,
     /// What the scan found.
     node: Word<u32>,
     credentials: Word<u64>,
@@ -55,7 +55,7 @@ extern "C" fn limiter_scan() -> bool {
 
 impl Text for Scratch {
     #[inline(always)]
-    fn word(&self, at: u32) -> u64 {
+    fn word(&self, at: u64) -> u64 {
         let word;
         // SAFETY: the mask keeps all eight bytes inside `lines`. An offset that wraps is harmless: the
         // proxy checks every ticket against its own reading.
@@ -66,7 +66,7 @@ impl Text for Scratch {
                 "{word} += {base}",
                 "{word} = *(u64 *)({word} + 0)",
                 word = out(reg) word,
-                at = in(reg) u64::from(at),
+                at = in(reg) at,
                 base = in(reg) self.lines.as_ptr(),
                 mask = const MAX_HEAD - 1,
                 options(pure, readonly, nostack),
@@ -76,8 +76,15 @@ impl Text for Scratch {
     }
 
     #[inline(always)]
-    fn zero(&self) -> u32 {
+    fn zero(&self) -> u64 {
         self.zero.load()
+    }
+
+    #[inline(always)]
+    fn add<const N: i32>(&self, mut value: u64) -> u64 {
+        // SAFETY: it changes one register.
+        unsafe { asm!("{0} += {1}", inout(reg) value, const N, options(pure, nomem, nostack)) };
+        value
     }
 }
 

@@ -15,12 +15,18 @@ pub const fn within(word: u64, first: u8, last: u8) -> u64 {
 /// Marks the first byte below `limit`, which must be ASCII. Later marks may be false.
 #[inline(always)]
 pub const fn first_below(word: u64, limit: u8) -> u64 {
-    word.wrapping_sub(LOW * limit as u64) & !word & TOP
+    word.wrapping_sub(all(limit)) & !word & TOP
+}
+
+/// Marks the first `byte`. Later marks may be false.
+#[inline(always)]
+pub const fn first(word: u64, byte: u8) -> u64 {
+    first_below(word ^ all(byte), 1)
 }
 
 #[inline(always)]
-pub const fn letters(word: u64) -> u64 {
-    within(word | (LOW * 0x20), b'a', b'z')
+pub const fn all(byte: u8) -> u64 {
+    LOW * byte as u64
 }
 
 /// The bytes that `marks` leaves out.
