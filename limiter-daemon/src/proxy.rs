@@ -5,6 +5,7 @@
 
 mod access_log;
 mod answers;
+mod backlog;
 mod body;
 mod client;
 mod connection;

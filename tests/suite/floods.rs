@@ -7,7 +7,7 @@ use limiter_daemon::clock;
 use limiter_tests::client::{bearer, head};
 use limiter_tests::packet::{ACK, FIN, Packet, RST, SYN};
 use limiter_tests::process::Process;
-use limiter_tests::{Agent, Client, Lab, certificates, policy, wait_for};
+use limiter_tests::{Agent, Client, Lab, certificates, http2, policy, wait_for};
 
 use crate::packets::{on_both_hooks, request};
 
@@ -54,6 +54,33 @@ fn a_held_request_is_served_when_its_quota_allows_and_charged_once() {
     let agent = lab.agent(&(policy(r#"rate = "1/s""#, &["a"]) + TIGHT));
     assert_eq!(until_held(&agent, &mut agent.client(), "a").0, 200);
     assert_eq!(agent.metric("limiter_decisions_total", &["admitted"]), lab.upstream.requests() as f64);
+    assert!(agent.process.log().contains("a hold has started"));
+}
+
+#[test]
+fn a_held_request_is_answered_when_the_agent_drains() {
+    let lab = Lab::alone();
+    let agent = lab.agent(&(policy(r#"rate = "1/day""#, &["a"]) + TIGHT));
+    let mut client = agent.client();
+    until_held(&agent, &mut client, "a");
+    let before = held(&agent);
+    client.send(head("GET", "/", &[&bearer("a")]));
+    wait_for("the hold", || held(&agent) > before);
+    agent.process.signal(nix::sys::signal::Signal::SIGTERM);
+    assert_eq!(client.response().status, 429);
+}
+
+#[test]
+fn http2_calls_that_each_obey_are_not_held() {
+    let lab = Lab::new();
+    let agent = lab.agent(&(policy(r#"rate = "1/day""#, &["a"]) + TIGHT));
+    let mut client = agent.client();
+    client.send(http2::opening());
+    for call in 1..=200 {
+        client.send(http2::get(call * 2 - 1, "/", "a"));
+        wait_for("the decision", || agent.decided("proxy") == f64::from(call));
+    }
+    assert_eq!(held(&agent), 0.0);
 }
 
 #[test]
@@ -127,20 +154,15 @@ fn made_up_tokens_pipelining_tls_and_http2_are_held_by_the_proxys_mark() {
 }
 
 #[test]
-fn a_backlog_behind_a_hold_is_answered_a_little_at_a_time() {
+fn an_endless_backlog_is_answered_a_little_at_a_time() {
     let lab = Lab::new();
-    let agent = lab.agent(&(policy(r#"rate = "1/day""#, &["a"]) + TIGHT));
-    let (mut client, request) = (agent.client(), head("GET", "/", &[&bearer("a")]));
-    wait_for("the mark", || {
-        client.send(request.repeat(5));
-        (0..5).for_each(|_| _ = client.response());
-        held(&agent) > 0.0
-    });
-    let refused = || agent.metric("limiter_decisions_total", &["quota"]);
-    let (before, started) = (refused(), Instant::now());
-    client.send(request.repeat(500));
-    assert!((0..25).all(|_| client.response().status == 429));
-    assert!(refused() - before <= 20.0 * (started.elapsed().as_secs_f64() + 1.0), "{}", refused() - before);
+    let agent = lab.agent(&(policy(r#"rate = "1/day""#, &["a"]) + TIGHT + "[proxy]\nmax_streams = 20"));
+    let (mut client, started) = (agent.client(), Instant::now());
+    client.send(head("GET", "/", &[&bearer("a")]).repeat(1000));
+    assert!((0..170).map(|_| client.response().status).skip(1).all(|status| status == 429));
+    // The first read takes 8 KiB, which is 140 of them.
+    let refused = agent.metric("limiter_decisions_total", &["quota"]);
+    assert!(refused <= 160.0 + 20.0 * started.elapsed().as_secs_f64(), "{refused}");
     drop(client);
     wait_for("the abandoned connection to go", || agent.metric("limiter_connections", &[]) == 0.0);
 }

@@ -23,6 +23,9 @@ use crate::meter::{Meter, Pace};
 /// would lose the requests that are already on their way.
 const DRAIN_GRACE: Ticks = Ticks::from_millis(500);
 
+/// The same for one whose request the kernel program may be holding.
+const HELD_DRAIN_GRACE: Ticks = Ticks::from_millis(2500);
+
 /// Heads are kept for a second look. So are reads of up to this many bytes, which may be pipelined ones.
 const LONGEST_KEPT: usize = 16 << 10;
 /// How many requests an HTTP/2 client may abandon.
@@ -212,7 +215,10 @@ impl Client {
         match (self.turns.get(), self.head_since.get()) {
             _ if self.resets_too_often.get() => Some((Ticks::ZERO, Awaited::Restraint)),
             _ if self.blocked.get() => idle(limits.idle_timeout.0),
-            (0, _) if self.worker.draining.get() => idle(DRAIN_GRACE),
+            (0, _) if let Some(since) = self.worker.draining.get() => match self.conduct.is_watched() {
+                true => Some((since + HELD_DRAIN_GRACE, Awaited::Activity)),
+                false => idle(DRAIN_GRACE),
+            },
             (0, since) if self.worker.crowded.get() && !self.conduct.has_tenant() => {
                 Some((since.unwrap_or(self.last_progress.get()) + Ticks::SECOND, Awaited::Activity))
             }
@@ -267,7 +273,6 @@ impl Turn {
     /// The request goes to the upstream.
     pub fn serve(&self) {
         self.serving.update(|count| count + u32::from(!self.serves.replace(true)));
-        self.worker.shared.holds.served(self);
     }
 
     /// Another hold on the same request.

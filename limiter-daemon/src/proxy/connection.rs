@@ -131,7 +131,7 @@ async fn http2(client: &Rc<Client>, limits: &Proxy, stream: &mut impl Stream, un
     );
     let mut said_goodbye = false;
     let work = |cx: &mut Context<'_>| {
-        if client.worker.draining.get() && !std::mem::replace(&mut said_goodbye, true) {
+        if client.worker.draining.get().is_some() && !std::mem::replace(&mut said_goodbye, true) {
             Pin::new(&mut connection).graceful_shutdown();
         }
         Pin::new(&mut connection).poll(cx)

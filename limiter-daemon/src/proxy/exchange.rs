@@ -32,8 +32,8 @@ pub fn handle(
             Role::Proxy => proxy(&turn, &config, head, upload, ticket).await,
             Role::ForwardAuth => (Box::pin(forward_auth::answer(&turn, &config, head)).await, None),
         };
-        let must_close =
-            turn.worker.draining.get() || progress.is_some_and(|progress| progress.spoils_connection());
+        let must_close = turn.worker.draining.get().is_some()
+            || progress.is_some_and(|progress| progress.spoils_connection());
         if must_close && version != Version::HTTP_2 && response.status() != StatusCode::SWITCHING_PROTOCOLS {
             response.headers_mut().insert(header::CONNECTION, headers::CLOSE);
         }
@@ -95,6 +95,7 @@ async fn proxy(
         return (response, judgement.decision);
     }
     turn.serve();
+    worker.shared.holds.served(turn, decision.as_ref());
 
     let (endpoint, progress) = (backstop::endpoint(&head.method, head.uri.path()), upload.progress());
     let upgrade = headers::to_upstream(&mut head, config, turn, caller.tenant());

@@ -9,6 +9,7 @@ use limiter_core::units::Ticks;
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
+use super::backlog::Backlog;
 use super::client::Client;
 use crate::admission::{Decider, Decision};
 use crate::clock;
@@ -24,8 +25,7 @@ const RUN: (u32, Ticks) = (8, Ticks::from_millis(250));
 const SHARED_FOR: Ticks = Ticks::from_secs(3600);
 /// A hold is over when no connection has been held for this long.
 const QUIET: Ticks = Ticks::from_secs(4);
-/// In bytes.
-pub const SIP: usize = 1024;
+
 const REFUSED_CONNECTIONS: Pace = Pace::per_second(900, 500);
 const LOG_LINES: Pace = Pace::per_second(2, 20);
 
@@ -51,19 +51,10 @@ pub struct Conduct {
     was_served: Cell<bool>,
     /// Whether the kernel program left its last refusal to the proxy.
     was_unread: Cell<bool>,
-    /// Until when it is read in sips, and until when not at all.
-    sips_until: Cell<Ticks>,
-    rests_until: Cell<Ticks>,
-    /// Whether the last sip was full, so that more was waiting.
-    has_backlog: Cell<bool>,
-}
-
-/// How much of a connection the proxy reads. Requests that were sent without waiting pile up behind a hold,
-/// and would all be answered at its end. So a marked connection gets one [`SIP`] of them for each hold.
-pub enum Appetite {
-    Any,
-    Sip,
-    NoneFor(Ticks),
+    /// The refusals that an HTTP/2 connection gets without a hold. Its calls each obey on their own, and
+    /// all that were held must get their answer before the next hold.
+    leeway: Meter,
+    pub backlog: Backlog,
 }
 
 impl Conduct {
@@ -71,25 +62,8 @@ impl Conduct {
         self.tenant.get().is_some()
     }
 
-    #[inline]
-    pub fn appetite(&self) -> Appetite {
-        if self.sips_until.get() == Ticks::ZERO {
-            return Appetite::Any;
-        }
-        let now = clock::now();
-        if now < self.rests_until.get() {
-            Appetite::NoneFor(self.rests_until.get() - now)
-        } else if now < self.sips_until.get() {
-            Appetite::Sip
-        } else {
-            self.sips_until.set(Ticks::ZERO);
-            self.has_backlog.set(false);
-            Appetite::Any
-        }
-    }
-
-    pub fn note_sip(&self, length: usize) {
-        self.has_backlog.set(length == SIP);
+    pub fn is_watched(&self) -> bool {
+        self.watched.get()
     }
 }
 
@@ -104,14 +78,19 @@ impl Holds {
     }
 
     /// A request goes to the upstream, so its connection must flow.
-    pub fn served(&self, client: &Client) {
+    pub fn served(&self, client: &Client, decision: Option<&Decision>) {
         let conduct = &client.conduct;
         conduct.was_served.set(true);
-        if conduct.rests_until.take() != Ticks::ZERO {
+        if conduct.backlog.end_rest() {
             client.wake();
         }
-        let was_quiet =
-            matches!(Self::release(client), Some(Watch::Armed { .. })) && !conduct.has_backlog.get();
+        let watch = Self::release(client);
+        if watch == Some(Watch::Held)
+            && let Some(Decision { account: Some(account), at, .. }) = decision
+        {
+            self.note_held(account, *at);
+        }
+        let was_quiet = matches!(watch, Some(Watch::Armed { .. })) && !conduct.backlog.is_endless();
         let grace = if was_quiet { Ticks::ZERO } else { QUIET };
         conduct.is_flood.update(|was| was && clock::now() < conduct.retry_at.get() + grace);
     }
@@ -124,18 +103,16 @@ impl Holds {
         // The request that ends a hold is the proxy's to decide, so it takes two to tell.
         let is_unread =
             conduct.was_unread.replace(decision.by == Decider::Proxy) && decision.by == Decider::Proxy;
-        let was_waiting = conduct.has_backlog.get();
-        let is_early = now < conduct.retry_at.replace(now + retry_after) || was_waiting;
+        let is_endless = conduct.backlog.is_endless();
+        let is_early = now < conduct.retry_at.replace(now + retry_after) || is_endless;
         let (count, since) = Some(conduct.run.get()).filter(|run| is_early && run.0 > 0).unwrap_or((0, now));
         conduct.run.set((count.saturating_add(1), since));
         match Self::release(client) {
-            Some(Watch::Held | Watch::Armed { .. }) if was_waiting && conduct.is_flood.get() => {
-                self.note_held(account, now)
-            }
-            Some(Watch::Held) => {
+            _ if is_endless => {
                 self.note_held(account, now);
-                conduct.is_flood.update(|was| was || was_waiting);
+                conduct.is_flood.set(true);
             }
+            Some(Watch::Held) => self.note_held(account, now),
             Some(Watch::Armed { .. }) if !is_early => conduct.is_flood.set(false),
             _ => conduct.is_flood.update(|was| was || count >= RUN.0 && now - since >= RUN.1),
         }
@@ -145,17 +122,25 @@ impl Holds {
         let marked = conduct.is_flood.get() && is_unread && (!forwarded || is_anonymous_in_plain);
         let section = &config.holds;
         let budget = Pace { interval: section.refusal_rate.interval(), burst: section.refusal_burst.0 };
+        let streams = config.proxy.max_streams.0;
+        let has_leeway = || {
+            client.is_http2()
+                && !is_endless
+                && conduct.leeway.take(Pace::per_second(streams.into(), streams), now)
+        };
         if let Some(slot) = client.held_slot()
             && section.enabled
             && !account.refusals.take(budget, now)
             && (marked || client.is_legible())
             && !client.is_serving()
             && !Self::is_spared(client, config, now)
+            && !has_leeway()
         {
             conduct.watched.set(true);
             slot.arm(client.local_address(), now + if marked { HOLD } else { retry_after }, marked);
-            conduct.sips_until.set(now + QUIET);
-            conduct.rests_until.set(if marked && was_waiting { now + HOLD } else { Ticks::ZERO });
+            conduct.backlog.note_armed(is_early, streams, now);
+        } else {
+            conduct.backlog.note_free();
         }
     }
 

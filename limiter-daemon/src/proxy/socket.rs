@@ -8,8 +8,8 @@ use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
+use super::backlog::{Appetite, SIP};
 use super::client::Client;
-use super::holds::{Appetite, SIP};
 
 /// A client's stream, which reports its progress to the connection's timeouts.
 pub struct Watched<'a, S> {
@@ -30,7 +30,7 @@ impl<'a, S> Watched<'a, S> {
 
 impl<S: AsyncRead + Unpin> Watched<'_, S> {
     fn poll_stream(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        match self.client.conduct.appetite() {
+        match self.client.conduct.backlog.appetite(self.client.is_serving()) {
             Appetite::Any => return Pin::new(&mut self.stream).poll_read(cx, buffer),
             Appetite::NoneFor(span) => {
                 ready!(self.rest.insert(Box::pin(sleep(span.into()))).as_mut().poll(cx));
@@ -41,7 +41,7 @@ impl<S: AsyncRead + Unpin> Watched<'_, S> {
                 ready!(Pin::new(&mut self.stream).poll_read(cx, &mut sip))?;
                 let length = sip.filled().len();
                 buffer.advance(length);
-                self.client.conduct.note_sip(length);
+                self.client.conduct.backlog.note_sip(length);
                 self.has_sipped = true;
                 return Poll::Ready(Ok(()));
             }

@@ -8,6 +8,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use anyhow::Result;
+use limiter_core::units::Ticks;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinSet, spawn_local};
@@ -87,7 +88,8 @@ pub struct Worker {
     config: RefCell<LocalConfig>,
     pub outbox: Rc<Outbox>,
     pub pool: Pool,
-    pub draining: Cell<bool>,
+    /// Since when.
+    pub draining: Cell<Option<Ticks>>,
     /// Whether connections are running out, so that strangers must not keep idle ones.
     pub crowded: Cell<bool>,
     /// Each connection's task, to be told when one of those two begins.
@@ -117,7 +119,7 @@ impl Worker {
             config,
             pool: Pool::new(Rc::clone(&outbox)),
             outbox,
-            draining: Cell::new(false),
+            draining: Cell::new(None),
             crowded: Cell::new(false),
             tasks: RefCell::default(),
         })
@@ -136,7 +138,7 @@ impl Worker {
                 Err(_) => self.tally().connections.down(),
             }
         }
-        self.draining.set(true);
+        self.draining.set(Some(crate::clock::now()));
         self.wake_connections();
         while self.tally().connections.get() > 0 {
             tokio::time::sleep(Duration::from_millis(10)).await;
