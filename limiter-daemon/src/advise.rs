@@ -43,7 +43,7 @@ pub struct Finding {
 pub fn advise(policy: &Policy, reader: Reader<'_>, headroom: f64, zone: &TimeZone) -> Advice {
     let (lines, skipped, series) = reader.finish();
     let finding = |series: &traffic::Series| Finding {
-        tenant: Arc::clone(&series.tenant.name),
+        tenant: Arc::from(&*series.tenant.name),
         class: Arc::clone(&policy.class(series.class).name),
         requests: series.counts.iter().map(|count| u64::from(count.requests)).sum(),
         refused_in_log: series.refused,

@@ -193,12 +193,14 @@ impl Agent {
                     host.differences(&config.host).join(", ")
                 );
             }
+            // Here and not on the first status request, since a large policy takes a while.
+            config.policy.fingerprint();
             let old = shared.config.swap(Arc::clone(&config));
             shared.bridge.inspect(|bridge| bridge.publish(&config));
             follow(&shared, &config);
             shared.admission.adopt(&config.policy);
             info!(
-                tenants = config.policy.tenants.len(),
+                tenants = config.policy.tenants.all().len(),
                 routes = config.policy.router.configured().len(),
                 "reloaded"
             );
@@ -243,7 +245,8 @@ impl Agent {
 
 fn follow(shared: &Shared, config: &Config) {
     shared.identities.adopt(config);
-    shared.admission.fleet.as_ref().inspect(|fleet| fleet.announce_policy(&config.fingerprint));
+    let fingerprint = config.policy.fingerprint();
+    shared.admission.fleet.as_ref().inspect(|fleet| fleet.announce_policy(fingerprint));
 }
 
 fn beat(shared: &Shared) {

@@ -6,6 +6,7 @@ mod policy;
 mod problem;
 mod redis;
 mod sections;
+mod shares;
 mod source;
 mod template;
 mod tls;
@@ -36,8 +37,7 @@ pub struct Config {
     pub trust: rustls::ClientConfig,
     pub proxy: Proxy,
     pub log: Log,
-    /// From [`Policy::fingerprint`].
-    pub fingerprint: String,
+
     pub overrides: Overrides,
     pub holds: Holds,
     pub backstop: Backstop,
@@ -174,7 +174,6 @@ impl Config {
         parts.insert(0, (own, source));
         let policy = policy::compile(parts, main.identity.default_plan.as_ref(), main.shadow)?;
         Ok(Self {
-            fingerprint: policy.fingerprint(),
             policy,
             host: Host {
                 listen,

@@ -103,7 +103,7 @@ impl Identities {
             .filter(|key| (1..=LONGEST_KEY).contains(&key.len()));
         for (tried, key) in keys.enumerate() {
             let digest = KeyDigest::of(&key);
-            if let Some(tenant) = policy.keys.get(&digest) {
+            if let Some(tenant) = policy.tenants.with_key(&digest) {
                 return Some(Identified {
                     tenant: Cow::Borrowed(tenant),
                     by: Proof::Key,

@@ -4,19 +4,21 @@
 //! its row, so eviction forgets nothing. Tenants and anonymous callers have separate rows.
 
 mod account;
+mod region;
 
 use std::net::Ipv4Addr;
-use std::ops::Range;
+
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::AtomicU32;
 
 use dashmap::DashMap;
 use limiter_core::bucket::{Bucket, BucketId};
 use limiter_core::units::Ticks;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 pub use self::account::{Account, Seat};
+pub use self::region::Occupancy;
+use self::region::Region;
 use crate::config::Config;
 use crate::logging::warn_throttled;
 use crate::policy::{Caller, Class};
@@ -37,7 +39,7 @@ pub struct Rows {
 impl Rows {
     pub fn new(config: &Config) -> Self {
         let unlisted = if config.identity.is_open() { 1 << 17 } else { 0 };
-        let wanted = config.policy.tenants.len() * (config.policy.classes.len() - 1) + unlisted;
+        let wanted = config.policy.tenants.all().len() * (config.policy.classes.len() - 1) + unlisted;
         let tenants =
             config.host.buckets.tenants.map_or(wanted.clamp(1 << 16, 1 << 20) as u32, |rows| rows.0);
         Self { tenants, anonymous: config.host.buckets.anonymous.0, shared: 1024 }
@@ -59,18 +61,9 @@ pub struct Ledger {
     in_flight: DashMap<u128, Arc<AtomicU32>, foldhash::fast::RandomState>,
     /// The rows that were carried over from an earlier run, and have no account yet.
     restored: Mutex<foldhash::HashMap<u128, BucketId>>,
-    tenants: Region,
-    anonymous: Region,
-    shared: Region,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Occupancy {
-    pub rows: u32,
-    /// Rows that were ever handed out. Those that are full again are reused.
-    pub assigned: u32,
-    /// Requests that found no row.
-    pub overflows: u64,
+    tenants: Mutex<Region>,
+    anonymous: Mutex<Region>,
+    shared: Mutex<Region>,
 }
 
 impl Ledger {
@@ -81,9 +74,9 @@ impl Ledger {
             accounts: DashMap::default(),
             restored: Mutex::default(),
             in_flight: DashMap::default(),
-            tenants: Region::new(0..rows.tenants, 2048),
-            anonymous: Region::new(rows.tenants..shared, 32),
-            shared: Region::new(shared..rows.total(), rows.shared),
+            tenants: Region::new(0..rows.tenants, 2048).into(),
+            anonymous: Region::new(rows.tenants..shared, 32).into(),
+            shared: Region::new(shared..rows.total(), rows.shared).into(),
         }
     }
 
@@ -93,13 +86,8 @@ impl Ledger {
             old.iter().filter_map(|old| Some((old, old.owner()?, old.remains(now)?)))
         {
             let region = if old.anonymous.load() == 0 { &self.tenants } else { &self.anonymous };
-            let mut hand = region.hand.lock();
-            let Some((slot, bucket)) =
-                region.slots.clone().nth(*hand as usize).map(|slot| (slot, &self.buckets[slot as usize]))
-            else {
-                continue;
-            };
-            *hand += 1;
+            let Some(slot) = region.lock().new_row() else { continue };
+            let bucket = &self.buckets[slot as usize];
             self.restored.lock().extend(
                 bucket
                     .assign(owner, limit, old.dearest(), now, now)
@@ -141,17 +129,13 @@ impl Ledger {
 
     /// Every account, one at a time, so that no lock is held for long.
     pub fn accounts(&self) -> impl Iterator<Item = Arc<Account>> {
-        let rows = [&self.tenants, &self.anonymous, &self.shared].map(Region::assigned);
+        let rows = [&self.tenants, &self.anonymous, &self.shared].map(|region| region.lock().assigned());
         rows.into_iter().flatten().filter_map(|slot| self.at(slot))
     }
 
     /// Of the tenants' rows, and of the anonymous callers'.
     pub fn occupancy(&self) -> [Occupancy; 2] {
-        [&self.tenants, &self.anonymous].map(|region| Occupancy {
-            rows: region.slots.len() as u32,
-            assigned: region.assigned().len() as u32,
-            overflows: region.overflows.load(Ordering::Relaxed),
-        })
+        [&self.tenants, &self.anonymous].map(|region| region.lock().occupancy())
     }
 
     fn at(&self, slot: u32) -> Option<Arc<Account>> {
@@ -161,31 +145,24 @@ impl Ledger {
 
     fn open(
         &self,
-        region: &Region,
+        region: &Mutex<Region>,
         caller: &Caller<'_>,
         class: &Arc<Class>,
         Term { limit, occurrence, .. }: Term<'_>,
         now: Ticks,
     ) -> Option<Arc<Account>> {
-        let mut hand = region.hand.lock();
+        let mut region = region.lock();
         if let Some(opened_meanwhile) = self.find(caller, class, occurrence) {
             return Some(opened_meanwhile);
         }
         let owner = owner(caller, class, occurrence);
         let restored = self.restored.lock().remove(&owner);
-        let try_next = |_| {
-            let slot = region.slots.start + (*hand % region.slots.len() as u64) as u32;
-            *hand += 1;
+        let take = |slot| {
             let bucket = &self.buckets[slot as usize];
             self.take_row(bucket, now, || bucket.assign(owner, limit, class.dearest, now - REST, now))
                 .map(|generation| BucketId { slot, generation })
         };
-        let Some(id) =
-            restored.or_else(|| (0..region.probes.min(region.slots.len() as u32)).find_map(try_next))
-        else {
-            region.overflows.fetch_add(1, Ordering::Relaxed);
-            return None;
-        };
+        let id = restored.or_else(|| region.offer(take))?;
         let (bucket, in_flight) = (
             &self.buckets[id.slot as usize],
             Arc::clone(&self.in_flight.entry(caller.digest()).or_default()),
@@ -220,24 +197,4 @@ impl Ledger {
 
 fn owner(caller: &Caller<'_>, class: &Class, occurrence: u64) -> u128 {
     caller.digest() ^ class.digest ^ u128::from(occurrence)
-}
-
-/// Rows that are searched in a circle.
-struct Region {
-    slots: Range<u32>,
-    /// How many rows one request looks at before it gives up.
-    probes: u32,
-    /// The number of rows looked at so far.
-    hand: Mutex<u64>,
-    overflows: AtomicU64,
-}
-
-impl Region {
-    fn new(slots: Range<u32>, probes: u32) -> Self {
-        Self { slots, probes, hand: Mutex::new(0), overflows: AtomicU64::new(0) }
-    }
-
-    fn assigned(&self) -> Range<u32> {
-        self.slots.start..self.slots.start + (*self.hand.lock()).min(self.slots.len() as u64) as u32
-    }
 }

@@ -3,18 +3,20 @@
 mod fingerprint;
 mod path;
 mod pattern;
+mod roster;
 mod router;
 mod window;
 
 use std::borrow::Cow;
 use std::num::NonZero;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use limiter_core::units::{Charge, Limit, Priority, Ticks};
 use sha2::{Digest, Sha256};
 
 pub use self::pattern::Pattern;
+pub use self::roster::Roster;
 pub use self::router::{Router, TooComplex};
 pub use self::window::{Schedule, Window};
 
@@ -30,8 +32,9 @@ pub struct Policy {
     pub preflight: (Route, Arc<Plan>),
     /// For an identified tenant with no plan, or an unknown one.
     pub default_plan: Arc<Plan>,
-    pub tenants: HashMap<Arc<str>, Arc<Tenant>>,
-    pub keys: HashMap<KeyDigest, Arc<Tenant>>,
+    pub tenants: Roster,
+    /// Made when [`Self::fingerprint`] is first called.
+    pub(crate) fingerprint: OnceLock<String>,
 }
 
 impl Policy {
@@ -45,7 +48,7 @@ impl Policy {
 
     /// The tenant that an identity provider names. A plan in the configuration beats the claimed one.
     pub fn tenant(&self, name: &str, claimed_plan: Option<&str>) -> Arc<Tenant> {
-        let listed = self.tenants.get(name);
+        let listed = self.tenants.named(name);
         if let Some(tenant) = listed.filter(|tenant| tenant.has_own_plan || claimed_plan.is_none()) {
             return Arc::clone(tenant);
         }
@@ -120,7 +123,7 @@ pub struct Plan {
 #[derive(Clone)]
 pub struct Tenant {
     /// Free of control characters, so that it fits a header.
-    pub name: Arc<str>,
+    pub name: Box<str>,
     pub digest: u128,
     pub plan: Arc<Plan>,
     /// Whether the configuration names the plan.
@@ -137,7 +140,7 @@ pub struct Tenant {
 impl Tenant {
     pub const LONGEST_NAME: usize = 200;
 
-    pub fn new(name: Arc<str>, plan: Arc<Plan>) -> Self {
+    pub fn new(name: Box<str>, plan: Arc<Plan>) -> Self {
         let digest = digest("tenant", name.as_bytes());
         Self {
             name,

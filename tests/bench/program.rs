@@ -33,14 +33,16 @@ pub fn run(options: &Options) {
 
     table::heading("The kernel program, in ns per packet", &["", "XDP", "TC"]);
     let other = packet("x".repeat(1000), 22).frame();
-    let empty = empty::Program::load();
-    table::row(
-        "an empty program, one run",
-        [
-            spread((0..options.rounds).map(|_| typical(|| empty.run(&other, 1))).collect::<Vec<_>>(), 0),
-            "".into(),
-        ],
-    );
+    let empty = [empty::XDP, empty::TC].map(empty::Program::load);
+    let empty_row = |name, measure: &dyn Fn(&empty::Program) -> f64| {
+        table::row(
+            name,
+            empty
+                .each_ref()
+                .map(|empty| spread((0..options.rounds).map(|_| measure(empty)).collect::<Vec<_>>(), 0)),
+        );
+    };
+    empty_row("an empty program, one run", &|empty| typical(|| empty.run(&other, 1)));
     for (name, length) in [("a 150-byte head, one run", 150), ("a 1 KB head with a JWT, one run", 1024)] {
         let request = |token: &str| {
             head(
@@ -66,7 +68,7 @@ pub fn run(options: &Options) {
             })
         });
     }
-    table::row("an empty program, repeated", [format!("{:.0}", empty.run(&other, 1_000_000)), "".into()]);
+    empty_row("an empty program, repeated", &|empty| empty.run(&other, 1_000_000));
     row("a packet for another port, repeated", &mut |program| {
         program.run(&other, 1_000_000).time.as_nanos() as f64
     });
@@ -90,18 +92,22 @@ fn typical(run: impl FnMut() -> f64) -> f64 {
     kept.iter().sum::<f64>() / kept.len() as f64
 }
 
-/// An XDP program that passes everything. aya loads only whole objects, hence the bare system calls.
+/// A program that only returns. aya loads only whole objects, hence the bare system calls.
 #[expect(unsafe_code, reason = "calls bpf(2)")]
 mod empty {
     use nix::libc;
 
+    /// Program types.
+    pub const XDP: u64 = 6;
+    pub const TC: u64 = 3;
+
     pub struct Program(u64);
 
     impl Program {
-        pub fn load() -> Self {
-            // `r0 = XDP_PASS; exit`
+        pub fn load(kind: u64) -> Self {
+            // `r0 = 2; exit`
             let code: [u64; 2] = [2 << 32 | 0xb7, 0x95];
-            Self(bpf(5, &mut [2 << 32 | 6, code.as_ptr() as u64, c"GPL".as_ptr() as u64, 0, 0]))
+            Self(bpf(5, &mut [2 << 32 | kind, code.as_ptr() as u64, c"GPL".as_ptr() as u64, 0, 0]))
         }
 
         /// Nanoseconds per repetition.

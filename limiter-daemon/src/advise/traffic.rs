@@ -115,8 +115,10 @@ impl<'a> Reader<'a> {
         };
         let is_name = self.trust_users || matches!(line.who, Who::Tenant(_));
         let resolve = || {
-            let listed =
-                policy.tenants.get(&**name).or_else(|| policy.keys.get(&KeyDigest::of(name.as_bytes())));
+            let listed = policy
+                .tenants
+                .named(name)
+                .or_else(|| policy.tenants.with_key(&KeyDigest::of(name.as_bytes())));
             listed
                 .cloned()
                 .or_else(|| (is_name && Tenant::is_valid_name(name)).then(|| policy.tenant(name, None)))

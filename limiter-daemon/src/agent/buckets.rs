@@ -20,12 +20,8 @@ const MOST_LISTED: usize = 15;
 pub fn of_tenant(shared: &Shared, name: &str) -> Result<Vec<BucketStatus>> {
     let config = shared.config.load();
     let (policy, admission) = (&config.policy, &shared.admission);
-    let is_known = policy.tenants.contains_key(name) || config.identity.is_open();
-    ensure!(
-        is_known,
-        "there is no tenant {name:?}; {}",
-        choose(name, policy.tenants.keys().map(|name| &**name))
-    );
+    let is_known = policy.tenants.named(name).is_some() || config.identity.is_open();
+    ensure!(is_known, "there is no tenant {name:?}; {}", choose(name, policy.tenants.names()));
     let caller = Caller::Tenant(Cow::Owned(policy.tenant(name, None)));
     let describe = |class: &std::sync::Arc<crate::policy::Class>| {
         let account =

@@ -58,12 +58,12 @@ impl Agent {
                     "an override lasts at most {}; overrides.max_duration sets that",
                     humantime::format_duration(longest)
                 );
-                let is_listed = policy.tenants.contains_key(&**tenant);
+                let is_listed = policy.tenants.named(tenant).is_some();
                 let may_exist = is_listed || config.identity.is_open() && Tenant::is_valid_name(tenant);
                 ensure!(
                     may_exist,
                     "there is no tenant {tenant:?}; {}",
-                    choose(tenant, policy.tenants.keys().map(|name| &**name))
+                    choose(tenant, policy.tenants.names())
                 );
                 let covered = policy
                     .classes

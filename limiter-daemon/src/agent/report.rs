@@ -24,9 +24,9 @@ impl Agent {
             uptime_seconds: self.started.elapsed().as_secs(),
             draining: self.workers.borrow().is_none(),
             policy: status::Policy {
-                digest: config.fingerprint.clone(),
+                digest: config.policy.fingerprint().into(),
                 restart_needed: self.host.differences(&config.host).into_iter().map(String::from).collect(),
-                tenants: config.policy.tenants.len(),
+                tenants: config.policy.tenants.all().len(),
                 routes: config.policy.router.configured().len(),
                 reloads: self.reloads.borrow().clone(),
             },

@@ -38,7 +38,7 @@ pub fn run(common: &Common) -> Result<()> {
     let config = std::mem::ManuallyDrop::new(config);
     let policy = &config.policy;
     let classes = || policy.classes.iter().filter(|class| class.id != policy.preflight.0.class);
-    let rates = policy.tenants.values().flat_map(|tenant| {
+    let rates = policy.tenants.all().flat_map(|tenant| {
         classes()
             .map(|class| configured_limit(Some(&tenant.limits), &tenant.plan, class.id).0.rate().per_second())
     });
@@ -47,8 +47,8 @@ pub fn run(common: &Common) -> Result<()> {
         file: common.config.display().to_string(),
         routes: policy.router.configured().len(),
         plans: policy.plans.len(),
-        tenants: policy.tenants.len(),
-        keys: policy.keys.len(),
+        tenants: policy.tenants.all().len(),
+        keys: policy.tenants.keys().len(),
         warnings: config.warnings(),
         sum_of_limits: rates.fold(0.0, |sum, rate| sum + rate),
         capacity: config.backstop.capacity.map(|rate| rate.per_second()),

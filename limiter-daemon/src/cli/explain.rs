@@ -70,8 +70,8 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
         bail!(Usage("the path must start with a slash".into()));
     }
     let caller = match &arguments.tenant {
-        Some(name) if !policy.tenants.contains_key(&**name) && !config.identity.is_open() => {
-            let fix = crate::config::choose(name, policy.tenants.keys().map(|name| &**name));
+        Some(name) if policy.tenants.named(name).is_none() && !config.identity.is_open() => {
+            let fix = crate::config::choose(name, policy.tenants.names());
             bail!(Usage(format!("there is no tenant {name:?}; {fix}")))
         }
         Some(name) => Caller::Tenant(Cow::Owned(policy.tenant(name, None))),

@@ -1,6 +1,5 @@
 //! Resolves the names in routes, plans and tenants, and checks them against each other.
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -41,28 +40,22 @@ pub fn compile(
         shadow,
         preflight: (Route::unmatched(preflight.id), built_in(PREFLIGHT, 100, 1000, &[])),
         default_plan: default_plan.unwrap_or_else(|| Arc::clone(&anonymous)),
-        tenants: HashMap::default(),
-        keys: HashMap::default(),
+        tenants: Default::default(),
+        fingerprint: Default::default(),
         classes: Vec::new(),
         anonymous,
         router,
         plans,
     };
-    let has_default_plan = !Arc::ptr_eq(&policy.default_plan, &policy.anonymous);
-    for (part, source) in parts {
-        policy.tenants.reserve(part.tenants.0.len());
-        policy.keys.reserve(part.tenants.0.len());
-        for (name, entry) in part.tenants.0 {
-            if entry.plan.is_none()
-                && !entry.keys.is_empty()
-                && !has_default_plan
-                && entry.limits.0.is_empty()
-            {
-                let fix = "give it a `plan`, or set `default_plan` under [identity]";
-                return Err(source.at(&name, format!("the tenant {:?} has no plan", name.get_ref()), fix));
-            }
-            add_tenant(&mut policy, &classes, &name, entry, &source)?;
-        }
+    let mut add = |part: Part, source: &Source| {
+        part.tenants
+            .0
+            .into_iter()
+            .try_for_each(|(name, entry)| add_tenant(&mut policy, &classes, &name, entry, source))
+    };
+    for (part, mut source) in parts {
+        add(part, &source)?;
+        source.take_shares().try_for_each(|share| add(share.parse()?, &share))?;
     }
     classes.push(Arc::new(preflight));
     Ok(Policy { classes, ..policy })
@@ -203,6 +196,11 @@ fn add_tenant(
     entry: file::Tenant,
     source: &Source,
 ) -> Result<(), Problem> {
+    let has_default_plan = !Arc::ptr_eq(&policy.default_plan, &policy.anonymous);
+    if entry.plan.is_none() && !entry.keys.is_empty() && !has_default_plan && entry.limits.0.is_empty() {
+        let fix = "give it a `plan`, or set `default_plan` under [identity]";
+        return Err(source.at(name, format!("the tenant {:?} has no plan", name.get_ref()), fix));
+    }
     if !Tenant::is_valid_name(name.get_ref()) {
         let fix = format!(
             "use 1 to {} bytes, without control characters or spaces at the ends",
@@ -229,7 +227,7 @@ fn add_tenant(
             check_costs(Some(&tenant.limits), plan, &entry.limits, classes, source)?;
         }
     }
-    if policy.tenants.insert(Arc::clone(&tenant.name), Arc::clone(&tenant)).is_some() {
+    if !policy.tenants.add(Arc::clone(&tenant)) {
         return Err(source.at(
             name,
             format!("the tenant {:?} is defined in two files", tenant.name),
@@ -237,13 +235,10 @@ fn add_tenant(
         ));
     }
     for key in &entry.keys {
-        match policy.keys.entry(key.get_ref().0) {
-            Entry::Vacant(place) => drop(place.insert(Arc::clone(&tenant))),
-            Entry::Occupied(other) if Arc::ptr_eq(other.get(), &tenant) => {}
-            Entry::Occupied(other) => {
-                let cause = format!("this key belongs to both {:?} and {:?}", other.get().name, tenant.name);
-                return Err(source.at(key, cause, "give each its own; `limiter key new` makes one"));
-            }
+        let owner = policy.tenants.add_key(&key.get_ref().0, &tenant);
+        if !Arc::ptr_eq(owner, &tenant) {
+            let cause = format!("this key belongs to both {:?} and {:?}", owner.name, tenant.name);
+            return Err(source.at(key, cause, "give each its own; `limiter key new` makes one"));
         }
     }
     Ok(())

@@ -66,14 +66,15 @@ pub(super) fn explain(message: &str) -> (String, String) {
 
 /// Suggests the closest of `known`, or lists them.
 pub fn choose<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    let mut known: Vec<_> = known.into_iter().collect();
-    known.sort_unstable();
-    let distance = |other: &&str| strsim::damerau_levenshtein(&name.to_lowercase(), other);
-    match known.iter().copied().min_by_key(distance).filter(|closest| distance(closest) <= 1 + name.len() / 4)
-    {
-        Some(closest) => format!("did you mean `{closest}`?"),
-        None if known.is_empty() => "remove it".into(),
-        None => format!("use one of: {}", known[..known.len().min(30)].join(", ")),
+    let (mut known, name): (Vec<_>, _) = (known.into_iter().collect(), name.to_lowercase());
+    match known.iter().map(|&other| (strsim::osa_distance(&name, other), other)).min() {
+        Some((distance, closest)) if distance <= 1 + name.len() / 4 => format!("did you mean `{closest}`?"),
+        None => "remove it".into(),
+        Some(_) if known.len() > 30 => "check its spelling".into(),
+        Some(_) => {
+            known.sort_unstable();
+            format!("use one of: {}", known.join(", "))
+        }
     }
 }
 

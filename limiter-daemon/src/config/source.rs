@@ -1,22 +1,45 @@
 //! One configuration file's text, and places in it.
 
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 
 use super::problem::{self, Problem};
+use super::shares::{self, Share};
 
 const LARGEST_FILE: u64 = 1 << 30;
 
+/// In bytes: the largest file that is parsed in one piece, and the usual size of a share of a larger one.
+const SMALL_FILE: usize = 8 << 10;
+const SHARE: usize = 128 << 10;
+
 pub struct Source {
     pub path: PathBuf,
-    text: String,
+    file: Rc<String>,
+    /// What [`Self::parse`] reads, and what it leaves to [`Self::take_shares`].
+    own: Share,
+    tenants: Vec<Share>,
 }
 
 impl Source {
     pub fn new(path: &Path, text: String) -> Self {
-        Self { path: path.into(), text }
+        let (tenants, own) = match text.len() {
+            0..=SMALL_FILE => (Vec::new(), Share::whole(&text)),
+            length => shares::divide(&text, length.div_ceil(SHARE)),
+        };
+        Self { path: path.into(), file: Rc::new(text), own, tenants }
+    }
+
+    /// The tenants of a large file.
+    pub fn take_shares(&mut self) -> impl Iterator<Item = Self> {
+        self.tenants.drain(..).map(|own| Self {
+            path: self.path.clone(),
+            file: Rc::clone(&self.file),
+            own,
+            tenants: Vec::new(),
+        })
     }
 
     pub fn read(path: &Path) -> Result<Self, Problem> {
@@ -40,7 +63,7 @@ impl Source {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Problem> {
-        toml::from_str(&self.text).map_err(|error| {
+        toml::from_str(&self.own.text(&self.file)).map_err(|error| {
             let (cause, fix) = problem::explain(error.message());
             Problem { line: error.span().map(|span| self.line(span.start)), ..self.problem(cause, fix) }
         })
@@ -50,7 +73,7 @@ impl Source {
     pub fn parse_start<T: DeserializeOwned>(&self) -> Result<T, Problem> {
         let mut result = self.parse();
         while let Err(Problem { line: Some(line @ 2..), .. }) = result {
-            result = Self::new(&self.path, self.text.split_inclusive('\n').take(line - 1).collect()).parse();
+            result = Self::new(&self.path, self.file.split_inclusive('\n').take(line - 1).collect()).parse();
             if matches!(result, Err(Problem { line: Some(next), .. }) if next >= line) {
                 break;
             }
@@ -121,6 +144,6 @@ impl Source {
     }
 
     fn line(&self, offset: usize) -> usize {
-        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+        1 + self.file.bytes().take(self.own.locate(offset)).filter(|&byte| byte == b'\n').count()
     }
 }

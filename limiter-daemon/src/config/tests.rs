@@ -68,6 +68,24 @@ fn a_fault_is_named_with_its_line_and_fix() {
 }
 
 #[test]
+fn a_fault_among_many_tenants_is_named_with_its_line() {
+    let many = |names: std::ops::Range<u32>| -> String {
+        names.map(|name| format!("[tenants.{name}]\nplan = \"free\"\n")).collect()
+    };
+    let around = |text: &str| parse(&(many(0..5000) + text + &many(5000..9000)));
+    assert_eq!(around("").unwrap().policy.tenants.all().len(), 9000);
+    for (text, line, cause) in [
+        ("[tenants.a]\nplan = \"fre\"\n", 10_004, "no plan"),
+        ("[tenants.7]\n", 10_003, "defined twice"),
+        ("[kernel]\nmode = 1\n", 10_004, ""),
+        ("keys = [\"a\"\n", 10_004, ""),
+    ] {
+        let problem = around(text).err().expect(text);
+        assert!(problem.line == Some(line) && problem.cause.contains(cause), "{text}\n{problem}");
+    }
+}
+
+#[test]
 fn a_pasted_secret_is_not_repeated() {
     for keys in ["[\"s3cret\"]", "\"s3cret\"", "[s3cret]", "[\"sha256:s3cret\"]"] {
         let problem = parse(&format!("[tenants.a]\nplan = \"free\"\nkeys = {keys}")).err().unwrap();
@@ -105,7 +123,7 @@ fn includes_are_relative_and_faults_in_them_name_their_file() {
     write("a.toml", "[tenants.a]\nplan = \"free\"");
     write(".#a.toml", "an editor's lock");
     let load = || Config::load(&folder.path().join("main.toml"));
-    assert!(load().unwrap().policy.tenants.contains_key("a"));
+    assert!(load().unwrap().policy.tenants.named("a").is_some());
     let before = load().unwrap();
     assert!(before.warnings()[0].contains("none does not exist"));
     std::fs::create_dir(folder.path().join("none")).unwrap();

@@ -4,7 +4,11 @@ use super::{Limits, Policy, digest};
 
 impl Policy {
     /// It ignores the order of entries, comments, and which file holds what.
-    pub fn fingerprint(&self) -> String {
+    pub fn fingerprint(&self) -> &str {
+        self.fingerprint.get_or_init(|| self.digest_entries())
+    }
+
+    fn digest_entries(&self) -> String {
         let limits = |limits: &Limits| {
             limits
                 .0
@@ -35,7 +39,7 @@ impl Policy {
                 )
             )
         });
-        let tenants = self.tenants.values().map(|tenant| {
+        let tenants = self.tenants.all().map(|tenant| {
             let windows: Vec<_> = tenant
                 .windows
                 .iter()
@@ -56,7 +60,7 @@ impl Policy {
         });
         let entries =
             routes.chain(plans).chain(tenants).chain([format!("{} {}", self.shadow, self.default_plan.name)]);
-        let keys = self.keys.iter().map(|(key, tenant)| digest(&tenant.name, &key.0));
+        let keys = self.tenants.keys().map(|(key, tenant)| digest(&tenant.name, key));
         format!(
             "{:012x}",
             entries.map(|entry| digest("entry", entry.as_bytes())).chain(keys).fold(0, u128::wrapping_add)
