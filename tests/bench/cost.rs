@@ -10,14 +10,13 @@ const NO_HOLDS: &str = "holds.enabled = false";
 
 pub fn run(options: &Options) {
     let rig = Rig::new();
-    let redis = crate::rig::on_gateway(|| {
-        limiter_tests::redis::Redis::with(&rig.lab, rig.lab.address(), "save \"\"", &[])
-    });
+    let redis = peers::redis(&rig);
     let fleet = format!("[redis]\nurl = \"{}\"", redis.url());
     let contenders = [
         peers::limiter(&rig, "limiter with Redis", NO_HOLDS, &fleet),
         peers::limiter(&rig, "limiter, no Redis or kernel program", "kernel.mode = \"off\"", ""),
         peers::nginx_lua(&rig, redis.address.port()),
+        peers::traefik(&rig, redis.address.port()),
         peers::nginx(&rig, ""),
         peers::haproxy(&rig, "HAProxy stick table", "deny deny_status 429", ""),
     ];

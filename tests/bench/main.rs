@@ -6,11 +6,13 @@ mod cost;
 mod features;
 mod fleet;
 mod floods;
+mod latency;
 mod peers;
 mod press;
 mod program;
 mod rig;
 mod table;
+mod width;
 mod wrk;
 
 use clap::{Parser, ValueEnum};
@@ -43,8 +45,14 @@ enum Section {
     Program,
     /// CPU per admitted and per refused request
     Cost,
+    /// Latency and CPU at fixed rates
+    Latency,
     /// The same with TLS, HTTP/2, JWTs, large bodies and forward-auth
     Features,
+    /// Throughput with many tenants and routes
+    Width,
+    /// Start, reload, memory and the commands, with one tenant and a million
+    Scale,
     /// Accuracy on twenty agents, and Redis's CPU
     Fleet,
     /// Three times the upstream's capacity, with the backstop and without
@@ -65,6 +73,9 @@ fn main() {
                 Section::Program => program::run(&options),
                 Section::Cost => cost::run(&options),
                 Section::Features => features::run(&options),
+                Section::Latency => latency::run(&options),
+                Section::Width => width::run(&options),
+                Section::Scale => width::scale(&options),
                 Section::Fleet => fleet::run(),
                 Section::Backstop => backstop::run(),
                 Section::Floods => floods::run(&options),

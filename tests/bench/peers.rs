@@ -6,7 +6,9 @@
 use std::any::Any;
 use std::process::Command;
 
-use limiter_tests::{Agent, Lab, tenant};
+use limiter_tests::redis::Redis;
+use limiter_tests::{Agent, Client, Lab, tenant, wait_for};
+use serde_json::json;
 
 use crate::rig::{self, GATEWAY, Rig, UPSTREAM};
 
@@ -23,6 +25,11 @@ impl Contender {
     pub fn url(&self, path: &str) -> String {
         format!("http://{GATEWAY}:{}{path}", self.port)
     }
+}
+
+/// On the gateway's core, so that its CPU counts.
+pub fn redis(rig: &Rig) -> Redis {
+    rig::on_gateway(|| Redis::with(&rig.lab, rig.lab.address(), "save \"\"", &[]))
 }
 
 /// `top` goes before the tables, and `rest` after them.
@@ -120,4 +127,41 @@ pub fn haproxy(rig: &Rig, name: &str, action: &str, bind: &str) -> Contender {
     let config = rig.lab.write(&format!("{port}.cfg"), config);
     let server = rig.serve(port, Command::new("haproxy").args(["-db", "-f"]).arg(config));
     Contender { name: name.into(), port, http2_port: port, agent: None, _servers: Box::new(server) }
+}
+
+/// Its own `rateLimit` middleware, which runs a script in Redis for each request.
+pub fn traefik(rig: &Rig, redis: u16) -> Contender {
+    let limit = |rate: u32| {
+        json!({ "rateLimit": {
+            "average": rate, "burst": rate,
+            "sourceCriterion": { "requestHeaderName": "Authorization" },
+            "redis": { "endpoints": [format!("127.0.0.1:{redis}")], "poolSize": 64 },
+        } })
+    };
+    let router = |name: &str| json!({ "rule": format!("PathPrefix(`/{name}/`)"), "middlewares": [name], "service": "api" });
+    let routing = json!({ "http": {
+        "routers": { "open": router("open"), "tight": router("tight") },
+        "middlewares": { "open": limit(1_000_000), "tight": limit(1) },
+        "services": { "api": { "loadBalancer": { "servers": [{ "url": format!("http://{UPSTREAM}") }] } } },
+    } });
+    let (port, routing) = (rig.lab.port(), rig.lab.write("traefik.yml", routing.to_string()));
+    let mut command = Command::new("traefik");
+    command
+        .arg(format!("--entryPoints.web.address=:{port}"))
+        .arg(format!("--providers.file.filename={}", routing.display()))
+        .args([
+            "--global.checkNewVersion=false",
+            "--experimental.fastProxy=true",
+            "--serversTransport.maxIdleConnsPerHost=512",
+        ]);
+    let server = rig.serve(port, &mut command);
+    let ask = || Client::connect(([127, 0, 0, 1], port).into()).get("/open/", "good");
+    wait_for("Traefik's routes", || ask().status == 200);
+    Contender {
+        name: "Traefik + Redis".into(),
+        port,
+        http2_port: port,
+        agent: None,
+        _servers: Box::new(server),
+    }
 }

@@ -10,7 +10,9 @@ pub struct Load {
     pub requests: f64,
     pub refused: f64,
     pub seconds: f64,
+    /// In microseconds.
     pub p99: f64,
+    pub slowest: f64,
     /// On the gateway's core, in seconds.
     pub cpu: f64,
 }
@@ -27,7 +29,7 @@ impl Load {
 
 const REPORT: &str = r#"
 done = function(summary, latency)
-  io.write(string.format("\n%d %d %d %d", summary.requests, summary.errors.status, summary.duration, latency:percentile(99)))
+  io.write(string.format("\n%d %d %d %d %d", summary.requests, summary.errors.status, summary.duration, latency:percentile(99), latency.max))
 end"#;
 
 /// 64 connections to `url`. `script` is wrk's Lua, and sets the request.
@@ -35,14 +37,31 @@ pub fn run(rig: &Rig, url: &str, script: &str, seconds: u64) -> Load {
     let script = rig.lab.write("wrk.lua", format!("{script}\n{REPORT}"));
     let mut command = Command::new("wrk");
     command
-        .args(["--threads", "1", "--connections", "64", "--duration", &format!("{seconds}s"), "--script"])
+        .args([
+            "--threads",
+            "1",
+            "--connections",
+            "64",
+            "--duration",
+            &format!("{seconds}s"),
+            "--timeout",
+            "60s",
+            "--script",
+        ])
         .arg(script)
         .arg(url);
     let remote = &rig.remote;
     let (text, cpu) = rig::gateway_cpu(|| remote.run(|| output(&mut command)));
     let figures: Vec<f64> =
         text.lines().last().unwrap().split(' ').map(|figure| figure.parse().unwrap()).collect();
-    Load { requests: figures[0], refused: figures[1], seconds: figures[2] / 1e6, p99: figures[3], cpu }
+    Load {
+        requests: figures[0],
+        refused: figures[1],
+        seconds: figures[2] / 1e6,
+        p99: figures[3],
+        slowest: figures[4],
+        cpu,
+    }
 }
 
 /// The script for requests with this key.

@@ -43,6 +43,11 @@ impl Agent {
     /// Starts it again, after `signal` has ended it.
     pub fn restart(&mut self, signal: Signal) {
         self.process.end(signal);
+        self.revive();
+    }
+
+    /// Starts it again after it has ended.
+    pub fn revive(&mut self) {
         self.process = spawn(&self.config, &[]);
         self.wait_until_ready();
     }

@@ -105,9 +105,15 @@ fn bench(sh: &Shell, arguments: &[String]) -> Result<()> {
             "openssl",
         ],
     )?;
+    let _path = tools::on_path(sh, &["traefik"])?;
+    against_release(sh, "bench", arguments)
+}
+
+/// Runs one of the harness's programs on the release binary.
+fn against_release(sh: &Shell, example: &str, arguments: &[String]) -> Result<()> {
     cmd!(sh, "cargo build --locked --release").run()?;
     let runner = root_runner();
-    cmd!(sh, "cargo run --locked --package limiter-tests --example bench {runner...} -- {arguments...}")
+    cmd!(sh, "cargo run --locked --package limiter-tests --example {example} {runner...} -- {arguments...}")
         .env("LIMITER_BINARY", sh.current_dir().join("target/release/limiter"))
         .run()?;
     Ok(())
