@@ -14,6 +14,7 @@ use std::sync::Arc;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
+pub use self::line::Parser;
 pub use self::page::render as page;
 use self::proposal::{Figures, Proposal};
 pub use self::traffic::{Reader, Skipped};

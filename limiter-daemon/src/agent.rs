@@ -171,6 +171,8 @@ impl Agent {
                 agent.command(request, sender).await
             }));
         }
+        // Loading leaves much that the allocator would keep for as long as the agent is idle.
+        mimalloc::collect(true);
         info!(workers, "serving on {listen}");
         Ok(agent)
     }
@@ -275,7 +277,12 @@ async fn summarize(shared: Arc<Shared>) {
 async fn retire(mut config: Arc<Config>) {
     loop {
         match Arc::try_unwrap(config) {
-            Ok(config) => return drop(spawn_blocking(|| drop(config))),
+            Ok(config) => {
+                return drop(spawn_blocking(|| {
+                    drop(config);
+                    mimalloc::collect(true);
+                }));
+            }
             Err(shared) => config = shared,
         }
         tokio::time::sleep(Duration::from_millis(200)).await;

@@ -39,9 +39,9 @@ pub struct Rows {
 impl Rows {
     pub fn new(config: &Config) -> Self {
         let unlisted = if config.identity.is_open() { 1 << 17 } else { 0 };
-        let wanted = config.policy.tenants.all().len() * (config.policy.classes.len() - 1) + unlisted;
+        let wanted = 2 * config.policy.tenants.all().len() * (config.policy.classes.len() - 1) + unlisted;
         let tenants =
-            config.host.buckets.tenants.map_or(wanted.clamp(1 << 16, 1 << 20) as u32, |rows| rows.0);
+            config.host.buckets.tenants.map_or(wanted.clamp(1 << 15, 1 << 20) as u32, |rows| rows.0);
         Self { tenants, anonymous: config.host.buckets.anonymous.0, shared: 1024 }
     }
 

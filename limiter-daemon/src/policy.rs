@@ -183,9 +183,10 @@ impl Caller<'_> {
         }
     }
 
-    pub fn to_owned(&self) -> Caller<'static> {
+    /// A copy that does not keep a large policy's memory from being freed after a reload.
+    pub fn detached(&self) -> Caller<'static> {
         match self {
-            Self::Tenant(tenant) => Caller::Tenant(Cow::Owned(Arc::clone(tenant))),
+            Self::Tenant(tenant) => Caller::Tenant(Cow::Owned(Arc::new(Tenant::clone(tenant)))),
             Self::Anonymous(network) => Caller::Anonymous(*network),
         }
     }

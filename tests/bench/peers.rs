@@ -7,7 +7,7 @@ use std::any::Any;
 use std::process::Command;
 
 use limiter_tests::redis::Redis;
-use limiter_tests::{Agent, Client, Lab, tenant, wait_for};
+use limiter_tests::{Agent, Client, tenant, wait_for};
 use serde_json::json;
 
 use crate::rig::{self, GATEWAY, Rig, UPSTREAM};
@@ -58,16 +58,6 @@ limits.tight.rate = "1/s"
     }
 }
 
-/// One process, so that it can be ended by its id.
-pub fn nginx_config(lab: &Lab, top: &str, http: &str) -> String {
-    let folder = lab.path("").display().to_string();
-    format!(
-        "{top} daemon off; master_process off; user root; pid {folder}/nginx.pid; error_log stderr crit; worker_rlimit_nofile 20000;
-         events {{ worker_connections 19000; }}
-         http {{ access_log off; keepalive_requests 100000000; tcp_nodelay on; sendfile on; {http} }}"
-    )
-}
-
 /// `listen` has the listener's options, such as `ssl http2`, which uses the lab's `site` certificate.
 pub fn nginx(rig: &Rig, listen: &str) -> Contender {
     let zones = "limit_req_zone $http_authorization zone=open:10m rate=1000000r/s;
@@ -107,7 +97,7 @@ pub fn nginx_with(rig: &Rig, name: &str, top: &str, http: &str, listen: &str, se
            proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
            server {{ listen {port} backlog=4096 {listen}; listen {http2_port} http2; {tls} {server} }}"#
     );
-    let config = rig.lab.write(&format!("{port}.conf"), nginx_config(&rig.lab, top, &http));
+    let config = rig.lab.write(&format!("{port}.conf"), limiter_tests::nginx::config(&rig.lab, top, &http));
     let server = rig.serve(port, Command::new("nginx").arg("-c").arg(config));
     Contender { name: name.into(), port, http2_port, agent: None, _servers: Box::new(server) }
 }

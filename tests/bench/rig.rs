@@ -35,7 +35,7 @@ impl Rig {
             "server {{ listen {UPSTREAM} backlog=4096; location / {{ return 200 '{{\"ok\":true}}'; }} location = /big {{ alias {}; }} }}",
             big.display()
         );
-        let config = lab.write("upstream.conf", crate::peers::nginx_config(&lab, "", &server));
+        let config = lab.write("upstream.conf", limiter_tests::nginx::config(&lab, "", &server));
         let log = lab.path("upstream.log");
         let upstream = remote.run(|| {
             steer("remote", 2);

@@ -77,14 +77,14 @@ pub fn scale(options: &Options) {
         let started = Instant::now();
         rig::on_gateway(|| agent.revive());
         let startup = started.elapsed().as_secs_f64();
-        let megabytes = |field| format!("{:.0}", (agent.process.memory(field) + maps(&agent)) as f64 / 1e6);
+        let megabytes = |field| format!("{:.0}", memory(&agent, field) as f64 / 1e6);
         let rest = || std::thread::sleep(Duration::from_secs(5));
         rest();
-        let (before, idle) = (agent.process.cpu(), megabytes("RssAnon"));
+        let (before, idle) = (agent.process.cpu(), megabytes("VmRSS"));
         rest();
         let idle_cpu = (agent.process.cpu() - before) / 5.0 * 100.0;
         let calm = load(&rig, &agent, size, UNIFORM, 5 * options.seconds);
-        let loaded = megabytes("RssAnon");
+        let loaded = megabytes("VmRSS");
         let mut reload = agent.command(&["reload"]);
         let (reloading, (reload, peak)) = std::thread::scope(|scope| {
             let reload = scope.spawn(|| {
@@ -103,7 +103,7 @@ pub fn scale(options: &Options) {
             ("MB idle", idle),
             ("MB under uniform load", loaded),
             ("MB at the peak of a reload", peak),
-            ("MB after it", megabytes("RssAnon")),
+            ("MB after it", megabytes("VmRSS")),
             ("reload under full load, s", format!("{reload:.2}")),
             ("slowest request without a reload, ms", slowest(&calm)),
             ("slowest request with one, ms", slowest(&reloading)),
@@ -159,7 +159,14 @@ fn load(rig: &Rig, agent: &Agent, size: Size, choice: &str, seconds: u64) -> Loa
     load
 }
 
-/// The bytes of an agent's BPF maps.
+/// A `field` of the process's status, with its BPF maps counted whole and once.
+fn memory(agent: &Agent, field: &str) -> u64 {
+    let regions = std::fs::read_to_string(format!("/proc/{}/smaps", agent.process.id())).unwrap();
+    let resident = |region: &str| region.split("Rss:").nth(1)?.split_whitespace().next()?.parse::<u64>().ok();
+    let mapped: u64 = regions.split("bpf-map").skip(1).filter_map(resident).sum();
+    agent.process.memory(field) - mapped * 1024 + maps(agent)
+}
+
 fn maps(agent: &Agent) -> u64 {
     let descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", agent.process.id())).unwrap();
     let infos = descriptors.filter_map(|entry| std::fs::read_to_string(entry.ok()?.path()).ok());

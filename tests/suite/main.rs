@@ -13,6 +13,7 @@ mod kernel;
 mod limits;
 mod operations;
 mod packets;
+mod parsers;
 mod protocols;
 mod providers;
 mod proxy;

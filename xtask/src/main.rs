@@ -1,6 +1,7 @@
 //! `cargo xtask`: every task installs what it needs, and says so.
 
 mod ebpf;
+mod fuzz;
 mod package;
 mod tools;
 mod vm;
@@ -36,6 +37,19 @@ enum Task {
         /// Passed on to the benchmark; try `-- --help`
         arguments: Vec<String>,
     },
+    /// Run three agents for 20 minutes while Redis, the upstream and they fail (as root, through sudo)
+    Soak {
+        /// Passed on to the soak; try `-- --help`
+        arguments: Vec<String>,
+    },
+    /// Fuzz the parsers (as root, through sudo)
+    Fuzz {
+        /// Folders of tests/fuzz/cases; all by default
+        parsers: Vec<String>,
+        /// For each
+        #[arg(long, default_value_t = 180)]
+        seconds: u32,
+    },
 }
 
 fn main() -> Result<()> {
@@ -53,6 +67,11 @@ fn main() -> Result<()> {
         Task::Lint => lint(&sh),
         Task::BuildEbpf => ebpf::update(&sh),
         Task::Bench { arguments } => bench(&sh, &arguments),
+        Task::Soak { arguments } => {
+            tools::debian(&sh, &["iproute2", "nginx", "redis-server", "nghttp2-client"])?;
+            against_release(&sh, "soak", &arguments)
+        }
+        Task::Fuzz { parsers, seconds } => fuzz::run(&sh, &parsers, seconds),
     }
 }
 
@@ -82,9 +101,10 @@ fn test(sh: &Shell, arguments: &[String]) -> Result<()> {
 }
 
 fn lint(sh: &Shell) -> Result<()> {
+    tools::debian(sh, &["g++"])?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo fmt --check --manifest-path limiter-ebpf/Cargo.toml").run()?;
-    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    cmd!(sh, "cargo clippy --locked --workspace --all-targets --all-features -- --deny warnings").run()?;
     ebpf::clippy(sh)
 }
 

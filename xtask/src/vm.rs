@@ -68,7 +68,14 @@ pub fn verifier(sh: &Shell) -> Result<()> {
     let pack = r#"cd root; mkdir -p proc sys; chmod +x init; cp /bin/busybox .; strip -o limiter "$0"
                   cp --parents --dereference $(ldd limiter | grep -o '/[^ ]*') .; find . | cpio --quiet -o -H newc > ../initrd"#;
     cmd!(sh, "sh -ec {pack} {binary}").quiet().run()?;
-    boot(sh, &folder.join("vmlinuz"), &folder.join("initrd"), "", &[], "both load")
+    boot(sh, &folder.join("vmlinuz"), &folder.join("initrd"), "", &[], "both load")?;
+    let console = sh.read_file(folder.join("../console.log"))?;
+    let walked = console.split("walked ").nth(1).and_then(|rest| rest.split(' ').next()?.parse::<u32>().ok());
+    ensure!(
+        walked.is_some_and(|walked| walked < 250_000),
+        "the programs take over a quarter of the verifier's budget"
+    );
+    Ok(())
 }
 
 fn boot(

@@ -95,7 +95,7 @@ pub struct Buckets {
 
 impl Default for Buckets {
     fn default() -> Self {
-        Self { tenants: None, anonymous: Within(1 << 16) }
+        Self { tenants: None, anonymous: Within(1 << 15) }
     }
 }
 

@@ -43,7 +43,7 @@ impl Account {
         Self {
             id,
             bucket,
-            caller: caller.to_owned(),
+            caller: caller.detached(),
             class: Arc::clone(class),
             sync: SyncState::default(),
             demand: Demand::default(),

@@ -1,0 +1,136 @@
+//! What must hold for any input to the parsers. `cargo xtask fuzz` searches for one that breaks it, and the
+//! suite replays the inputs in `fuzz/cases`.
+
+use std::cell::LazyCell;
+use std::path::Path;
+
+use limiter_core::scan::{MAX_HEAD, scan};
+use limiter_core::units::{Rate, Ticks};
+use limiter_daemon::config::{Config, values};
+use limiter_daemon::kernel::Hook;
+use limiter_daemon::policy::{Pattern, Route, Router};
+
+use crate::packet::Packet;
+use crate::program::{PORT, Program};
+
+pub type Check = fn(&[u8]);
+
+/// By the name of their folder of cases.
+pub const CHECKS: [(&str, Check); 6] = [
+    ("packets", packet),
+    ("heads", head),
+    ("paths", path),
+    ("rates", rate),
+    ("logs", log_line),
+    ("files", file),
+];
+
+const POLICY: &str = r#"
+    routes = [{ match = "POST /pay/{id}", cost = 2 }, { match = "/a/*", cost = 3 }, { match = "GET /a/b.c", cost = 4 }]
+    plans.p.limits.default.rate = "1000000/s"
+    tenants.a.plan = "p"
+"#;
+const AUTHORIZATION: &str = "Bearer key-a";
+
+thread_local! {
+    static PROGRAMS: LazyCell<[Program; 2]> = LazyCell::new(|| {
+        [Hook::Xdp, Hook::Tc].map(|hook| {
+            let program = Program::load(hook, POLICY);
+            program.learn(AUTHORIZATION, "a", "default");
+            program
+        })
+    });
+}
+
+/// A frame passes, and is charged at most once, and only if it has the key.
+fn packet(frame: &[u8]) {
+    // The kernel runs no frame that is shorter than its IP header, or longer than a page.
+    if !(54..3000).contains(&frame.len()) {
+        return;
+    }
+    let has_key = frame.windows(AUTHORIZATION.len()).any(|bytes| bytes == AUTHORIZATION.as_bytes());
+    PROGRAMS.with(|programs| {
+        for program in programs.iter() {
+            assert!(!program.run(frame, 2).dropped);
+            let mut tickets = 0;
+            program.kernel.bridge.beat(Ticks::NEVER, Ticks::NEVER, |_| tickets += 1);
+            assert!(tickets <= u32::from(has_key));
+        }
+    });
+}
+
+/// The scan abstains, or finds the route that the proxy does. In the kernel it does the same as here.
+fn head(head: &[u8]) {
+    PROGRAMS.with(|programs| {
+        let (program, router) = (&programs[1], &programs[1].config.policy.router);
+        let found = scan(&head, program.kernel.tables.settings, &router.automaton());
+        let cost = found.map(|found| router.automaton().nodes[found.node as usize].cost.load());
+        if head.len() < 3000 {
+            let packet = Packet::new(([192, 0, 2, 1], 1).into(), ([192, 0, 2, 2], PORT).into(), head);
+            program.run(
+                &Packet {
+                    flags: crate::packet::SYN,
+                    sequence: packet.sequence - 1,
+                    payload: Vec::new(),
+                    ..packet.clone()
+                }
+                .frame(),
+                1,
+            );
+            program.run(&packet.frame(), 1);
+            assert!(program.collect(packet.from).is_none_or(|ticket| Some(ticket.charge.cost) == cost));
+        }
+        let mut headers = [httparse::EMPTY_HEADER; 100];
+        let mut request = httparse::Request::new(&mut headers);
+        // The proxy refuses what httparse does, and refunds the ticket.
+        if let (Some(cost), Ok(status)) = (cost, request.parse(head)) {
+            assert!(status.unwrap() <= MAX_HEAD as usize);
+            let (method, target) = (request.method.unwrap().parse().unwrap(), request.path.unwrap());
+            assert_eq!(router.route(&method, target.split('?').next().unwrap()).charge.unwrap().cost, cost);
+        }
+    });
+}
+
+/// A pattern, a line end and a path. The path is routed, and a pattern matches its own plain text.
+fn path(input: &[u8]) {
+    let input = String::from_utf8_lossy(input);
+    let (text, path) = input.split_once('\n').unwrap_or(("/", &input));
+    let Ok(pattern) = text.parse::<Pattern>() else { return };
+    let route =
+        Route { pattern: Some(pattern), ..Route::unmatched(limiter_daemon::policy::ClassId::DEFAULT) };
+    let Ok(router) = Router::new(vec![route]) else { return };
+    router.route(&http::Method::GET, path);
+    if text.starts_with('/') && !text.contains(char::is_whitespace) && !text.contains(['{', '%', ';', '\\']) {
+        assert!(router.route(&http::Method::GET, text).pattern.is_some());
+    }
+}
+
+/// A rate that parses is printed as the same rate.
+fn rate(input: &[u8]) {
+    if let Ok(rate) = values::parse::<Rate>(&String::from_utf8_lossy(input)) {
+        assert_eq!(values::parse::<Rate>(&values::rate_text(rate)), Ok(rate));
+    }
+}
+
+/// A line gives the same time, whatever came before it.
+fn log_line(input: &[u8]) {
+    let mut parser = limiter_daemon::advise::Parser::default();
+    for line in String::from_utf8_lossy(input).lines() {
+        let alone = limiter_daemon::advise::Parser::default().parse(line).map(|line| line.time);
+        assert_eq!(parser.parse(line).map(|line| line.time), alone);
+    }
+}
+
+/// A valid configuration gives the same policy when it is large enough to be parsed in shares.
+fn file(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    // These would read other files.
+    if ["include", "file", "tls", "jwks", "\\"].iter().any(|word| text.contains(word)) {
+        return;
+    }
+    let [whole, divided] = [0, 10_000].map(|padding| {
+        let text = format!("#{}\nlisten = '127.0.0.1:1'\nupstream = 'http://a'\n{text}", " ".repeat(padding));
+        Config::parse(Path::new("fuzz.toml"), &text).ok().map(|config| config.policy.fingerprint().to_owned())
+    });
+    assert!(whole.is_none() || whole == divided);
+}
