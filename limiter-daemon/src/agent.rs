@@ -33,6 +33,7 @@ use crate::{admin, clock};
 
 /// How often the kernel program hears from the daemon, and unused tickets are collected.
 const BEAT: Duration = Duration::from_millis(50);
+const IDLE_BEAT: Duration = Duration::from_millis(250);
 
 const SUMMARY_EVERY: Duration = Duration::from_secs(10);
 
@@ -251,17 +252,17 @@ fn follow(shared: &Shared, config: &Config) {
     shared.admission.fleet.as_ref().inspect(|fleet| fleet.announce_policy(fingerprint));
 }
 
-fn beat(shared: &Shared) {
+/// Says whether the program is issuing tickets.
+fn beat(shared: &Shared) -> bool {
     let now = clock::now();
-    shared.bridge.inspect(|bridge| {
+    shared.bridge.is_some_and(|bridge| {
         bridge.beat(now, now - TICKET_LIFE, |ticket| shared.admission.refund(Some(ticket)))
-    });
+    })
 }
 
 async fn keep_beating(shared: Arc<Shared>) {
     loop {
-        tokio::time::sleep(BEAT).await;
-        beat(&shared);
+        tokio::time::sleep(if beat(&shared) { BEAT } else { IDLE_BEAT }).await;
         shared.holds.review();
     }
 }

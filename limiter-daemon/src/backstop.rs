@@ -32,6 +32,8 @@ use crate::policy::Caller;
 
 /// The most responses that a worker samples in one tick.
 const MOST_SAMPLES: usize = 128;
+/// This many requests on one worker end a doze.
+const STIRRING: f64 = 2.0;
 
 pub struct Backstop {
     workers: Box<[Padded]>,
@@ -39,6 +41,8 @@ pub struct Backstop {
     watching: AtomicBool,
     newcomers: Mutex<Vec<Arc<Account>>>,
     factors: Mutex<Factors>,
+    /// Set while the thread dozes, which it does on an idle host. Traffic wakes it.
+    dozer: Mutex<Option<std::thread::Thread>>,
 }
 
 #[derive(Default)]
@@ -72,9 +76,10 @@ pub enum Fate {
 
 impl Backstop {
     pub fn start(workers: usize, wiring: Wiring) -> std::io::Result<Arc<Self>> {
-        let (watching, newcomers) = Default::default();
+        let (watching, newcomers, dozer) = Default::default();
         let workers = (0..workers).map(|_| Padded::default()).collect();
-        let backstop = Arc::new(Self { workers, watching, newcomers, factors: Mutex::new([(1.0, None); 4]) });
+        let backstop =
+            Arc::new(Self { workers, watching, newcomers, dozer, factors: Mutex::new([(1.0, None); 4]) });
         let own = Arc::clone(&backstop);
         std::thread::Builder::new().name("backstop".into()).spawn(move || shell::run(&own, &wiring))?;
         Ok(backstop)
@@ -94,7 +99,11 @@ impl Backstop {
         if outcome == Outcome::Admitted {
             add(&mut seen.admitted);
         }
+        let stirs = seen.asked[charge.priority as usize][0] == STIRRING;
         drop(seen);
+        if stirs && let Some(thread) = self.dozer.lock().take() {
+            thread.unpark();
+        }
         if let Some(account) =
             account.filter(|account| self.watching.load(Relaxed) && account.demand.add(charge))
         {

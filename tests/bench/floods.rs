@@ -16,8 +16,10 @@ use crate::{Options, wrk};
 
 /// A second address of the gateway's. Traffic to it leaves from an address of its own.
 const TARGET: &str = "198.18.0.5";
+/// An address whose packets are discarded on the clients' host.
+const VOID: &str = "198.18.0.6";
 /// How long a flood runs before anything is measured.
-const ONSET: Duration = Duration::from_millis(1500);
+const ONSET: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Flood {
@@ -41,7 +43,13 @@ pub fn run(options: &Options) {
         "ip address add {TARGET}/24 dev gateway; cd '{}'; cat site.pem site.key > both.pem",
         rig.lab.path("").display()
     ));
-    rig.remote.run(|| shell(&format!("ip route add {TARGET} dev remote src 198.18.0.3")));
+    rig.remote.run(|| {
+        shell(&format!(
+            "ip route add {TARGET} dev remote src 198.18.0.3
+             ip link add void up type veth peer name sink; ip link set sink up
+             ip route add {VOID} dev void; ip neighbour add {VOID} lladdr 2:0:0:0:0:1 dev void"
+        ))
+    });
 
     table::heading(
         "A good tenant beside a flood",
@@ -97,11 +105,18 @@ fn turn(rig: &Rig, flood: Flood, gateway: Gateway, options: &Options) -> [f64; 3
     let scheme = if flood == Flood::Tls { "https" } else { "http" };
     let url = format!("{scheme}://{GATEWAY}:{}/open/", contender.port);
     let good = |seconds| wrk::run(rig, &url, &wrk::with_key("key-good"), seconds);
-    let before = good(options.seconds.div_ceil(2));
+    // The generator takes from the clients' core, whatever the gateway does. So it runs in the control too.
+    let control = || match flood {
+        Flood::Pressing(manner) => {
+            pressing(rig, manner, format!("{VOID}:1"), || good(options.seconds.div_ceil(2)))
+        }
+        _ => good(options.seconds.div_ceil(2)),
+    };
+    let before = control();
     let (cpu, beside) = during(rig, flood, scheme, &contender, || {
         (rig::gateway_load(Duration::from_secs(options.seconds)), good(options.seconds))
     });
-    let after = good(options.seconds.div_ceil(2));
+    let after = control();
     let calm = |figure: fn(&wrk::Load) -> f64| figure(&before).midpoint(figure(&after));
     [
         100.0 * beside.per_second() / calm(wrk::Load::per_second),
@@ -111,24 +126,27 @@ fn turn(rig: &Rig, flood: Flood, gateway: Gateway, options: &Options) -> [f64; 3
 }
 
 fn during<T>(rig: &Rig, flood: Flood, scheme: &str, contender: &Contender, measure: impl FnOnce() -> T) -> T {
-    let (stop, remote, log) = (&AtomicBool::new(false), &rig.remote, rig.lab.path("flood.log"));
     let port = if flood == Flood::Pressing(Manner::Http2) { contender.http2_port } else { contender.port };
-    let retry = |tenant| {
-        let arguments =
-            ["-t1", "-c512", "-d60s", "-H", &bearer(tenant), &format!("{scheme}://{TARGET}:{port}/tight/")];
-        Some(remote.run(|| Process::spawn(Command::new("wrk").args(arguments), &log)))
-    };
-    std::thread::scope(|scope| {
-        let _wrk = match flood {
-            Flood::Retries(tenant) => retry(tenant),
-            Flood::Tls => retry("bad"),
-            Flood::Pressing(manner) => {
-                let target = format!("{TARGET}:{port}").parse().unwrap();
-                scope.spawn(move || remote.run(|| press(manner, target, stop)));
-                None
-            }
-        };
+    let measure = || {
         std::thread::sleep(ONSET);
+        measure()
+    };
+    let tenant = match flood {
+        Flood::Pressing(manner) => return pressing(rig, manner, format!("{TARGET}:{port}"), measure),
+        Flood::Retries(tenant) => tenant,
+        Flood::Tls => "bad",
+    };
+    let arguments =
+        ["-t1", "-c512", "-d60s", "-H", &bearer(tenant), &format!("{scheme}://{TARGET}:{port}/tight/")];
+    let log = rig.lab.path("flood.log");
+    let _wrk = rig.remote.run(|| Process::spawn(Command::new("wrk").args(arguments), &log));
+    measure()
+}
+
+fn pressing<T>(rig: &Rig, manner: Manner, target: String, measure: impl FnOnce() -> T) -> T {
+    let (stop, remote) = (AtomicBool::new(false), &rig.remote);
+    std::thread::scope(|scope| {
+        scope.spawn(|| remote.run(|| press(manner, target.parse().unwrap(), &stop)));
         let result = measure();
         stop.store(true, Relaxed);
         result

@@ -12,13 +12,14 @@ use tracing::{info, warn};
 use super::census::{Amount, Census};
 use super::controller::{Controller, Factors, Input, MEMORY, Signal};
 use super::host::Gauge;
-use super::{Backstop, Observations};
+use super::{Backstop, Observations, STIRRING};
 use crate::clock;
 use crate::config::{BackstopMode, Config, Sensor};
 use crate::fleet::Fleet;
 use crate::ledger::Account;
 use crate::orders::Orders;
 
+const IDLE_TICK: Duration = Duration::from_millis(250);
 pub const CALM_TICK: Duration = Duration::from_millis(50);
 pub const ALERT_TICK: Duration = Duration::from_millis(10);
 /// In seconds.
@@ -42,8 +43,15 @@ pub fn run(backstop: &Backstop, wiring: &Wiring) -> ! {
         );
     }
     let (mut last, mut shortage, mut host_read) = (clock::now().as_secs_f64(), [false; 3], 0.0);
+    let mut is_idle = false;
     loop {
-        std::thread::sleep(if controller.is_alert() { ALERT_TICK } else { CALM_TICK });
+        if is_idle {
+            *backstop.dozer.lock() = Some(std::thread::current());
+            std::thread::park_timeout(IDLE_TICK);
+            *backstop.dozer.lock() = None;
+        } else {
+            std::thread::sleep(if controller.is_alert() { ALERT_TICK } else { CALM_TICK });
+        }
         let (config, ticks) = (wiring.config.load_full(), clock::now());
         let (section, now) = (&config.backstop, ticks.as_secs_f64());
         let is_on = section.mode != BackstopMode::Off;
@@ -71,8 +79,11 @@ pub fn run(backstop: &Backstop, wiring: &Wiring) -> ! {
             brake: wiring.orders.brake().filter(|_| is_on),
             enforcing: section.mode == BackstopMode::Enforce,
         };
-        roll.update(backstop, controller.is_alert() || capacity.is_some() || input.brake.is_some(), now);
+        let is_cut_near = controller.is_alert() || capacity.is_some() || input.brake.is_some();
+        roll.update(backstop, is_cut_near, now);
         let factors = controller.tick(&input, &roll.census);
+        let is_quiet = seen.asked.iter().all(|[requests, _]| *requests < STIRRING);
+        is_idle = is_quiet && !is_cut_near && !controller.is_alert();
         publish(wiring.settings, &factors, input.enforcing, ticks);
         diary.note(&factors, input.enforcing, now);
         *backstop.factors.lock() = factors;

@@ -5,7 +5,7 @@ use aya::Ebpf;
 use aya::maps::MapData;
 use aya::programs::tc::{NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle, qdisc_add_clsact};
 use aya::programs::{Link, LinkOrder, SchedClassifier, TcAttachType, Xdp, XdpMode};
-use limiter_core::settings::Settings;
+use limiter_core::settings::{HEARTBEAT_LIFE, Settings};
 use serde::{Deserialize, Serialize};
 
 use super::explain;
@@ -166,9 +166,9 @@ pub fn remove_dead_filters() -> Result<()> {
         else {
             continue;
         };
-        // A living agent beats twenty times a second.
+        // A living agent beats several times in this span.
         let heartbeat = settings[0].heartbeat.load();
-        std::thread::sleep(std::time::Duration::from_millis(200));
+        std::thread::sleep(std::time::Duration::from(HEARTBEAT_LIFE) / 2);
         if settings[0].heartbeat.load() == heartbeat {
             for interface in &nix::net::if_::if_nameindex()? {
                 remove_filter(&interface.name().to_string_lossy(), settings[0].port.load() as u16);

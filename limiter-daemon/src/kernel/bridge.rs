@@ -155,17 +155,21 @@ impl Bridge {
         floods && !is_limited
     }
 
-    /// Shows that the daemon is alive, and hands `refund` the unused tickets from before `cutoff`.
-    pub fn beat(&self, now: Ticks, cutoff: Ticks, mut refund: impl FnMut(Ticket)) {
+    /// Shows that the daemon is alive, and hands `refund` the unused tickets from before `cutoff`. Says
+    /// whether there have been any tickets since the last beat.
+    pub fn beat(&self, now: Ticks, cutoff: Ticks, mut refund: impl FnMut(Ticket)) -> bool {
         self.settings.heartbeat.store(now.0);
+        let mut is_busy = false;
         for (page, rows) in self.pages.iter().zip(self.connections.chunks(SLOTS_PER_PAGE as usize)) {
             if page.ticketed.load() != 0 && page.ticketed.replace(1, 0) {
+                is_busy = true;
                 rows.iter().filter_map(|row| row.take_stale(cutoff)).for_each(&mut refund);
                 if rows.iter().any(Connection::has_ticket) {
                     page.ticketed.store(1);
                 }
             }
         }
+        is_busy
     }
 
     fn key(&self, address: IpAddr) -> Key {

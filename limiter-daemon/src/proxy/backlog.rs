@@ -14,67 +14,84 @@ use crate::clock;
 pub const SIP: usize = 1024;
 /// How long a connection is read in sips after it was armed. That is past the end of the next hold.
 const SIPPING: Ticks = Ticks::from_secs(4);
+/// Refusals this close together are of one backlog.
+const PROMPTLY: Ticks = Ticks::from_millis(100);
+/// How long a backlog counts as endless. The sender may have more, and TCP backs off for many seconds.
+const REMEMBERED: Ticks = Ticks::from_secs(60);
 
 #[derive(Default)]
 pub struct Backlog {
-    /// Refusals in a row that were waiting already when the connection was armed.
+    /// Refusals in a row that have left the connection armed, and when the last one did.
     length: Cell<u32>,
-    /// Whether those were more than a client may have open, and there are still more.
-    is_endless: Cell<bool>,
-    sips_until: Cell<Ticks>,
-    rests_until: Cell<Ticks>,
+    armed_at: Cell<Ticks>,
+    /// Set once those were more than a client may have open.
+    endless_until: Cell<Ticks>,
+    is_resting: Cell<bool>,
+    /// Whether there was a sip in this turn of the connection's task, and whether the last one left more.
+    has_sipped: Cell<bool>,
+    has_more: Cell<bool>,
 }
 
 /// How much of a connection to read.
 pub enum Appetite {
     Any,
     Sip,
+    /// The last sip's HTTP/2 streams have tasks of their own, which are yet to run.
+    NoneThisTurn,
     NoneFor(Ticks),
 }
 
 impl Backlog {
-    pub fn is_endless(&self) -> bool {
-        self.is_endless.get()
+    pub fn is_endless(&self, now: Ticks) -> bool {
+        now < self.endless_until.get()
+    }
+
+    /// Whether the last refusal armed the connection, and one at `now` is of the same backlog.
+    pub fn is_being_answered(&self, now: Ticks) -> bool {
+        self.length.get() > 0 && now < self.armed_at.get() + PROMPTLY
     }
 
     /// A refusal has armed the connection. `most` is how many requests a client may have open.
-    pub fn note_armed(&self, is_early: bool, most: u32, now: Ticks) {
-        self.length.update(|length| if is_early { length.saturating_add(1) } else { 0 });
-        self.is_endless.update(|was| was || self.length.get() > most);
-        self.sips_until.set(now + SIPPING);
-        self.rests_until.set(if self.is_endless() { now + HOLD } else { Ticks::ZERO });
+    pub fn note_armed(&self, most: u32, now: Ticks) {
+        let earlier = if self.is_being_answered(now) { self.length.get() } else { 0 };
+        self.length.set(earlier.saturating_add(1));
+        self.armed_at.set(now);
+        self.is_resting.set(earlier > most || self.is_endless(now) && self.has_more.get());
+        if self.is_resting.get() {
+            self.endless_until.set(now + REMEMBERED);
+        }
     }
 
-    /// A refusal has left the connection open to new requests.
-    pub fn note_free(&self) {
+    /// The connection is open to new requests. Says whether that ends a rest.
+    pub fn note_free(&self) -> bool {
         self.length.set(0);
+        self.is_resting.take()
     }
 
-    /// Says whether there was one.
-    pub fn end_rest(&self) -> bool {
-        self.length.set(0);
-        self.rests_until.take() != Ticks::ZERO
+    /// The connection's task runs anew.
+    pub fn note_turn(&self) {
+        self.has_sipped.set(false);
     }
 
     pub fn note_sip(&self, length: usize) {
-        self.is_endless.update(|was| was && length == SIP);
+        self.has_sipped.set(true);
+        self.has_more.set(length == SIP);
     }
 
     /// `is_serving` says whether an admitted request is in flight.
     #[inline]
     pub fn appetite(&self, is_serving: bool) -> Appetite {
-        if self.sips_until.get() == Ticks::ZERO || is_serving && !self.is_endless() {
+        if self.armed_at.get() == Ticks::ZERO {
             return Appetite::Any;
         }
         let now = clock::now();
-        if now < self.rests_until.get() {
-            Appetite::NoneFor(self.rests_until.get() - now)
-        } else if now < self.sips_until.get() {
-            Appetite::Sip
-        } else {
-            self.sips_until.set(Ticks::ZERO);
-            self.is_endless.set(false);
-            Appetite::Any
+        let (since, is_endless) = (now - self.armed_at.get(), self.is_endless(now));
+        let sips = if is_serving { since < SIPPING && is_endless } else { since < SIPPING || is_endless };
+        match sips {
+            false => Appetite::Any,
+            true if self.is_resting.get() && since < HOLD => Appetite::NoneFor(HOLD - since),
+            true if self.has_sipped.get() => Appetite::NoneThisTurn,
+            true => Appetite::Sip,
         }
     }
 }

@@ -178,6 +178,7 @@ async fn watch<T>(
     let mut timer = pin!(sleep(Duration::ZERO));
     let mut set_for = Ticks::NEVER;
     poll_fn(|cx| {
+        client.conduct.backlog.note_turn();
         if let Poll::Ready(result) = work(cx) {
             return Poll::Ready(Ok(result));
         }

@@ -81,16 +81,15 @@ impl Holds {
     pub fn served(&self, client: &Client, decision: Option<&Decision>) {
         let conduct = &client.conduct;
         conduct.was_served.set(true);
-        if conduct.backlog.end_rest() {
-            client.wake();
-        }
+        Self::free(client);
         let watch = Self::release(client);
         if watch == Some(Watch::Held)
             && let Some(Decision { account: Some(account), at, .. }) = decision
         {
             self.note_held(account, *at);
         }
-        let was_quiet = matches!(watch, Some(Watch::Armed { .. })) && !conduct.backlog.is_endless();
+        let was_quiet =
+            matches!(watch, Some(Watch::Armed { .. })) && !conduct.backlog.is_endless(clock::now());
         let grace = if was_quiet { Ticks::ZERO } else { QUIET };
         conduct.is_flood.update(|was| was && clock::now() < conduct.retry_at.get() + grace);
     }
@@ -103,12 +102,12 @@ impl Holds {
         // The request that ends a hold is the proxy's to decide, so it takes two to tell.
         let is_unread =
             conduct.was_unread.replace(decision.by == Decider::Proxy) && decision.by == Decider::Proxy;
-        let is_endless = conduct.backlog.is_endless();
+        let is_endless = conduct.backlog.is_endless(now);
         let is_early = now < conduct.retry_at.replace(now + retry_after) || is_endless;
         let (count, since) = Some(conduct.run.get()).filter(|run| is_early && run.0 > 0).unwrap_or((0, now));
         conduct.run.set((count.saturating_add(1), since));
         match Self::release(client) {
-            _ if is_endless => {
+            Some(_) if is_endless => {
                 self.note_held(account, now);
                 conduct.is_flood.set(true);
             }
@@ -123,24 +122,23 @@ impl Holds {
         let section = &config.holds;
         let budget = Pace { interval: section.refusal_rate.interval(), burst: section.refusal_burst.0 };
         let streams = config.proxy.max_streams.0;
-        let has_leeway = || {
-            client.is_http2()
-                && !is_endless
-                && conduct.leeway.take(Pace::per_second(streams.into(), streams), now)
-        };
+        // A request that was waiting already must not open the way for new ones.
+        let stays_armed = marked && (is_endless || conduct.backlog.is_being_answered(now));
+        let has_leeway =
+            || client.is_http2() && conduct.leeway.take(Pace::per_second(streams.into(), streams), now);
         if let Some(slot) = client.held_slot()
             && section.enabled
-            && !account.refusals.take(budget, now)
+            && (!account.refusals.take(budget, now) || stays_armed)
             && (marked || client.is_legible())
             && !client.is_serving()
             && !Self::is_spared(client, config, now)
-            && !has_leeway()
+            && (stays_armed || !has_leeway())
         {
             conduct.watched.set(true);
             slot.arm(client.local_address(), now + if marked { HOLD } else { retry_after }, marked);
-            conduct.backlog.note_armed(is_early, streams, now);
+            conduct.backlog.note_armed(streams, now);
         } else {
-            conduct.backlog.note_free();
+            Self::free(client);
         }
     }
 
@@ -201,6 +199,12 @@ impl Holds {
         client.is_trusted(config)
             || names_tenants
             || client.worker.shared.bridge.is_some_and(|bridge| bridge.peer(peer).is_balancer(now))
+    }
+
+    fn free(client: &Client) {
+        if client.conduct.backlog.note_free() {
+            client.wake();
+        }
     }
 
     /// Stops the watch on a connection, and says what had come of it.

@@ -17,14 +17,13 @@ pub struct Watched<'a, S> {
     client: &'a Client,
     /// What an earlier reader took from the stream and did not use.
     unread: Bytes,
-    /// Whether the last read was a sip. Its requests are judged before the next one.
-    has_sipped: bool,
+
     rest: Option<Pin<Box<Sleep>>>,
 }
 
 impl<'a, S> Watched<'a, S> {
     pub fn new(stream: &'a mut S, client: &'a Client, unread: Bytes) -> Self {
-        Self { stream, client, unread, has_sipped: false, rest: None }
+        Self { stream, client, unread, rest: None }
     }
 }
 
@@ -35,14 +34,14 @@ impl<S: AsyncRead + Unpin> Watched<'_, S> {
             Appetite::NoneFor(span) => {
                 ready!(self.rest.insert(Box::pin(sleep(span.into()))).as_mut().poll(cx));
             }
-            Appetite::Sip if std::mem::take(&mut self.has_sipped) => {}
+            Appetite::NoneThisTurn => {}
             Appetite::Sip => {
                 let mut sip = ReadBuf::new(buffer.initialize_unfilled_to(SIP.min(buffer.remaining())));
                 ready!(Pin::new(&mut self.stream).poll_read(cx, &mut sip))?;
                 let length = sip.filled().len();
                 buffer.advance(length);
                 self.client.conduct.backlog.note_sip(length);
-                self.has_sipped = true;
+
                 return Poll::Ready(Ok(()));
             }
         }
