@@ -40,7 +40,7 @@ pub fn bytes(seed: u64, bytes: &[u8]) -> u64 {
 
 /// As [`bytes`], ignoring ASCII case.
 pub fn caseless(seed: u64, bytes: &[u8]) -> u64 {
-    words(seed, bytes, crate::scan::swar::lowercase)
+    words(seed, bytes, crate::swar::lowercase)
 }
 
 fn words(seed: u64, bytes: &[u8], map: impl Fn(u64) -> u64) -> u64 {

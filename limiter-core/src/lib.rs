@@ -17,5 +17,7 @@ pub mod hash;
 pub mod routes;
 pub mod scan;
 pub mod settings;
+mod swar;
+pub mod text;
 pub mod tokens;
 pub mod units;

@@ -6,15 +6,12 @@
 //! Text is read a word at a time. Nested loops share one count of strides, so the verifier's work grows
 //! with their sum and not with their product.
 
-pub mod swar;
-
 use crate::hash::Hash;
 use crate::routes::{Automaton, RouteEdge, RouteNode, method_seed};
 use crate::settings::Settings;
 use crate::shared::Rows;
-
-/// The longest head that is read.
-pub const MAX_HEAD: u32 = 4096;
+use crate::swar;
+use crate::text::{Text, start_bit};
 
 /// How many strides are read of the path, of the query and of the headers. A part of one counts whole.
 const PATH_STRIDES: u64 = 32;
@@ -23,20 +20,6 @@ const HEADER_STRIDES: u64 = 80;
 /// The words in a stride: of a path segment or a header's name, and of a query or a header's value.
 const SHORT: usize = 1;
 const LONG: usize = 8;
-
-/// The start of a TCP payload.
-pub trait Text {
-    /// The eight bytes from `at`, little-endian. The first eight past the end read as zero.
-    fn word(&self, at: u64) -> u64;
-
-    /// Zero, in a form that the verifier cannot see through. It would follow each value of an offset
-    /// that started from a constant.
-    fn zero(&self) -> u64;
-
-    /// `value + N`, in a form that the compiler cannot see through. It would derive counters of its own, and
-    /// the verifier of Linux 6.1 would follow each pair of their values.
-    fn add<const N: i32>(&self, value: u64) -> u64;
-}
 
 #[derive(Clone, Copy)]
 pub struct Head {
@@ -63,12 +46,6 @@ pub fn scan<N: Rows<RouteNode> + ?Sized, E: Rows<RouteEdge> + ?Sized>(
     reader.end_of_request_line()?;
     reader.strides = HEADER_STRIDES;
     Some(Head { node, credentials: reader.headers(seed, settings)? })
-}
-
-/// The bit of [`Settings::credential_starts`] for a header line that starts with `word`.
-#[inline(always)]
-pub const fn start_bit(word: u64) -> u64 {
-    1 << ((word as u32 | 0x2020_2020).wrapping_mul(0x9e37_79b1) >> 26)
 }
 
 /// The method in a payload's first word, and its length. CORS preflights have their own budget,
@@ -202,19 +179,4 @@ fn segment_ends(word: u64) -> u64 {
 #[inline(always)]
 fn name_ends(word: u64) -> u64 {
     swar::first_below(word, b'!') | swar::first(word, b':')
-}
-
-impl Text for &[u8] {
-    fn word(&self, at: u64) -> u64 {
-        let bytes = self.iter().take(MAX_HEAD as usize).skip(at as usize).take(8);
-        bytes.rev().fold(0, |word, &byte| word << 8 | u64::from(byte))
-    }
-
-    fn zero(&self) -> u64 {
-        0
-    }
-
-    fn add<const N: i32>(&self, value: u64) -> u64 {
-        value.wrapping_add_signed(N.into())
-    }
 }

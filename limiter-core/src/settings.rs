@@ -2,7 +2,7 @@
 
 use crate::decision::Conditions;
 use crate::hash;
-use crate::scan::{Text, start_bit};
+use crate::text::{Text, start_bit};
 use crate::units::{Fraction, Priority, Ticks};
 
 pub const MAX_CREDENTIAL_HEADERS: usize = 6;

@@ -124,7 +124,7 @@ impl fmt::Display for Advice {
         writeln!(
             f,
             "{}\n{} lines read; {}\n",
-            crate::table::render(Finding::COLUMNS, self.tenants.iter().map(Finding::cells)),
+            crate::terminal::table(Finding::COLUMNS, self.tenants.iter().map(Finding::cells)),
             self.lines,
             self.skipped
         )?;

@@ -190,6 +190,7 @@ impl Agent {
                 cause: format!("{error:#}"),
                 fix: "name a file that the agent may write".into(),
             })?;
+            config.warnings().iter().for_each(|warning| warn!("{warning}"));
             if config.host != host {
                 warn!(
                     "changes to {} take effect at the next restart",

@@ -2,6 +2,8 @@
 
 mod file;
 mod identity;
+mod includes;
+mod named;
 mod policy;
 mod problem;
 mod redis;
@@ -94,25 +96,20 @@ impl Config {
         let path = &self.path;
         let new = Self::load(path)?;
         match new.absent_folders.iter().find(|folder| !self.absent_folders.contains(folder)) {
-            Some(folder) => Err(Source::new(path, String::new()).problem(
-                format!("the included folder {} does not exist", folder.display()),
-                "create it, or remove it from `include`",
-            )),
+            Some(folder) => Err(Source::new(path, String::new())
+                .problem(absence(folder), "create it, or remove it from `include`")),
             None => Ok(new),
         }
     }
 
     /// The control socket of the agent that runs with the file `path`.
     pub fn socket(path: &Path) -> Result<std::path::PathBuf, Problem> {
-        Ok(Source::read(path)?.parse_start::<file::Contact>()?.admin.socket(path))
+        Ok(Source::read(path)?.parse_start::<file::Contact>("socket")?.admin.socket(path))
     }
 
     /// What is allowed, but probably not meant.
     pub fn warnings(&self) -> Vec<String> {
-        let folders = self
-            .absent_folders
-            .iter()
-            .map(|folder| format!("the included folder {} does not exist", folder.display()));
+        let folders = self.absent_folders.iter().map(|folder| absence(folder));
         let interfaces = self
             .host
             .kernel
@@ -127,7 +124,14 @@ impl Config {
             .as_ref()
             .and_then(|redis| redis.password().err())
             .map(|error| format!("{error:#}"));
+        // Settings that are appended under a misspelt name make such a tenant.
+        let strays =
+            self.policy.tenants.keyless().filter(|tenant| !tenant.has_own_plan && !self.identity.is_open());
+        let strays = strays
+            .take(10)
+            .map(|tenant| format!("the tenant {:?} has no plan and no key; check its spelling", tenant.name));
         folders
+            .chain(strays)
             .chain(interfaces.map(|name| format!("kernel.interfaces names {name:?}, which this host lacks")))
             .chain(password)
             .chain(log)
@@ -188,10 +192,7 @@ impl Config {
             tls,
             trust,
             proxy: main.proxy,
-            log: Log {
-                access: main.log.access.map(|access| path.with_file_name("").join(access)),
-                ..main.log
-            },
+            log: Log { access: main.log.access.map(|access| source::beside(&path, access)), ..main.log },
             overrides: main.overrides,
             holds: main.holds,
             backstop: main.backstop,
@@ -203,6 +204,10 @@ impl Config {
             drain_timeout: main.drain_timeout.map_or(std::time::Duration::from_secs(20), |timeout| timeout.0),
         })
     }
+}
+
+fn absence(folder: &Path) -> String {
+    format!("the included folder {} does not exist", folder.display())
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ pub mod orders;
 pub mod policy;
 pub mod proxy;
 pub mod systemd;
-pub mod table;
 pub mod tables;
+pub mod terminal;
 pub mod terms;
 pub mod threads;

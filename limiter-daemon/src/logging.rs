@@ -13,7 +13,8 @@ use crate::config::LogFormat;
 /// Logs to standard error or the journal. `LIMITER_LOG` overrides `level`. The kernel program's records arrive
 /// through the `log` crate, which this hooks up as well.
 pub fn start(level: &str, format: LogFormat) {
-    let filter = EnvFilter::try_from_env("LIMITER_LOG").unwrap_or_else(|_| EnvFilter::new(level));
+    let filter = EnvFilter::try_from_env("LIMITER_LOG")
+        .unwrap_or_else(|_| EnvFilter::new(format!("{level},redis=error")));
     let logs = tracing_subscriber::registry().with(filter);
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let journal = (format == LogFormat::Journald || format == LogFormat::Auto && is_stderr_the_journal())

@@ -1,6 +1,6 @@
 //! The HTTP proxy: one thread and one runtime per worker, which share only the buckets.
 //!
-//! A request's path is `worker` (accept), `connection` (HTTP), `exchange` and `judge` (decide), then `answers`
+//! A request's path is `door` (accept), `connection` (HTTP), `exchange` and `judge` (decide), then `answers`
 //! or `upstream`.
 
 mod access_log;
@@ -8,8 +8,11 @@ mod answers;
 mod backlog;
 mod body;
 mod client;
+mod conduct;
 mod connection;
+mod door;
 mod exchange;
+mod failure;
 mod forward_auth;
 mod headers;
 mod holds;
@@ -18,6 +21,7 @@ mod outbox;
 mod socket;
 mod summary;
 mod tally;
+mod upload;
 mod upstream;
 mod worker;
 
@@ -30,12 +34,12 @@ use arc_swap::ArcSwap;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 pub use self::access_log::AccessLog;
-pub use self::answers::Failure;
 pub use self::client::Role;
+pub use self::door::Workers;
+pub use self::failure::Failure;
 pub use self::holds::Holds;
 pub use self::summary::Refusals;
 pub use self::tally::Tally;
-pub use self::worker::Workers;
 use crate::admission::Admission;
 use crate::backstop::Backstop;
 use crate::config::Config;

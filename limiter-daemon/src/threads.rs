@@ -23,3 +23,13 @@ pub fn spawn<F: Future<Output = ()>>(
     })?;
     failure.recv().map_or(Ok(()), Err)
 }
+
+/// Runs hyper's HTTP/2 tasks on the calling thread.
+#[derive(Clone)]
+pub struct LocalExecutor;
+
+impl<F: Future + 'static> hyper::rt::Executor<F> for LocalExecutor {
+    fn execute(&self, task: F) {
+        tokio::task::spawn_local(task);
+    }
+}

@@ -3,8 +3,9 @@
 use core::arch::asm;
 
 use limiter_core::routes::Automaton;
-use limiter_core::scan::{Head, MAX_HEAD, Text, scan};
+use limiter_core::scan::{Head, scan};
 use limiter_core::shared::{Rows, Word};
+use limiter_core::text::{MAX_HEAD, Text};
 
 use crate::maps::{CpuScratch, RouteEdges, RouteNodes, SettingsTable};
 use crate::packet::{Frame, Segment};

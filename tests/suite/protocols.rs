@@ -84,6 +84,37 @@ fn every_version_is_translated_into_every_other() {
 }
 
 #[test]
+fn posts_outlive_an_http2_upstreams_goaways_and_small_stream_limit() {
+    let lab = Lab::new();
+    let front = lab.address();
+    let server = format!(
+        "server {{ listen {front} http2; keepalive_requests 50; http2_max_concurrent_streams 8;
+           location / {{ proxy_pass http://{}; }} }}",
+        lab.upstream.address
+    );
+    let config = lab.write("nginx.conf", limiter_tests::nginx::config(&lab, "", &server));
+    let _nginx = Process::spawn(Command::new("nginx").arg("-c").arg(config), &lab.path("nginx.log"));
+    wait_for("nginx", || std::net::TcpStream::connect(front).is_ok());
+    let agent = lab.agent(&format!(
+        "upstream = \"http://{front}\"\nupstream_protocol = \"http2\"\nbackstop.mode = \"off\"\n{}",
+        roomy()
+    ));
+    std::thread::scope(|scope| {
+        for mut client in (0..12).map(|_| agent.client()) {
+            scope.spawn(move || {
+                for _ in 0..60 {
+                    let response = client
+                        .send(head("POST", "/", &[&bearer("a"), "Content-Length: 3"]) + "abc")
+                        .response();
+                    assert_eq!((response.status, &response.json()["length"]), (200, &3.into()));
+                }
+            });
+        }
+    });
+    assert_eq!(lab.upstream.requests(), 720);
+}
+
+#[test]
 fn certificates_are_reloaded_and_an_https_upstream_is_verified() {
     let lab = Lab::new();
     certificates::issue(&lab, "site");

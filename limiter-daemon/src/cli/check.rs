@@ -6,8 +6,8 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::Common;
-use super::explain::significant;
 use crate::policy::configured_limit;
+use crate::terminal::significant;
 
 #[derive(Serialize)]
 struct Report {

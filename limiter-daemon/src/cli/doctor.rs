@@ -9,7 +9,7 @@ use super::Common;
 use crate::backstop::Gauge;
 use crate::config::Config;
 use crate::fleet::Store;
-use crate::{kernel, table, threads};
+use crate::{kernel, terminal, threads};
 
 #[derive(Serialize)]
 struct Finding {
@@ -111,6 +111,6 @@ impl fmt::Display for Report {
             ];
             [verdict].into_iter().chain(finding.fix.map(|fix| [String::new(), "fix:".into(), fix.into()]))
         });
-        f.write_str(&table::render(["check", "", ""], rows))
+        f.write_str(&terminal::table(["check", "", ""], rows))
     }
 }

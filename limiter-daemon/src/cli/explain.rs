@@ -15,6 +15,7 @@ use crate::admin::status::Status;
 use crate::config::values::{self, rate_text};
 use crate::orders;
 use crate::policy::{Caller, Source};
+use crate::terminal::significant;
 use crate::terms::{self, Origin};
 
 #[derive(Args)]
@@ -166,10 +167,4 @@ impl fmt::Display for Report {
         }
         if self.shadow { writeln!(f, "shadow    on: nothing is refused") } else { Ok(()) }
     }
-}
-
-/// Three digits of a small number, and the whole part of a large one.
-pub fn significant(number: f64) -> String {
-    let decimals = (2.0 - number.log10().floor()).clamp(0.0, 12.0) as usize;
-    format!("{number:.decimals$}").parse::<f64>().unwrap_or(number).to_string()
 }

@@ -130,7 +130,7 @@ impl fmt::Display for Listing {
                 order.reason.clone(),
             ]
         };
-        f.write_str(&crate::table::render(["override", "until", "by", "reason"], self.0.iter().map(row)))
+        f.write_str(&crate::terminal::table(["override", "until", "by", "reason"], self.0.iter().map(row)))
     }
 }
 

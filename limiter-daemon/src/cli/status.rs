@@ -8,11 +8,11 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::Common;
-use super::explain::significant;
 use crate::admin::control::Request;
 use crate::admin::status::{Activity, BucketStatus, Status};
 use crate::fleet::Card;
-use crate::{orders, table};
+use crate::terminal::significant;
+use crate::{orders, terminal};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -143,7 +143,7 @@ impl fmt::Display for Buckets {
                 own.row.map_or("-".into(), |row| row.to_string()),
             ]
         };
-        f.write_str(&table::render(
+        f.write_str(&terminal::table(
             ["class", "rate", "burst", "from", "remaining", "row"],
             self.0.iter().map(row),
         ))
@@ -152,7 +152,7 @@ impl fmt::Display for Buckets {
 
 impl fmt::Display for Hosts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&table::render(
+        f.write_str(&terminal::table(
             ["host", "version", "policy"],
             self.0.iter().map(|card| [&card.name, &card.version, &card.policy].map(String::clone)),
         ))?;
@@ -180,7 +180,7 @@ impl fmt::Display for Top {
             f,
             "{}\n{}",
             self.status,
-            table::render(
+            terminal::table(
                 ["most refused, then busiest", "class", "admitted/s", "429/s", "503/s", ""],
                 self.activity.iter().map(row)
             )

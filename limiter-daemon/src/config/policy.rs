@@ -6,7 +6,8 @@ use foldhash::HashMap;
 use limiter_core::units::{Charge, Limit, Priority, Rate, Ticks};
 use toml::Spanned;
 
-use super::file::{self, Named, Part};
+use super::file::{self, Part};
+use super::named::{self, Named};
 use super::problem::{Problem, choose};
 use super::source::Source;
 use crate::policy::{
@@ -30,8 +31,14 @@ pub fn compile(
             "merge routes with `*`, or replace leading {parameters} with plain text",
         )
     })?;
-    let plans = plans(&parts, &classes)?;
-    let default_plan = default_plan.map(|name| plan_named(&plans, name, main)).transpose()?;
+    // An unclosed quote or bracket among the tenants may have swallowed the plans.
+    let syntax =
+        || parts.iter().flat_map(|(_, source)| source.shares()).find_map(|share| share.parse::<Part>().err());
+    let plans = plans(&parts, &classes).map_err(|problem| syntax().unwrap_or(problem))?;
+    let default_plan = default_plan
+        .map(|name| plan_named(&plans, name, main))
+        .transpose()
+        .map_err(|problem| syntax().unwrap_or(problem))?;
     let anonymous = plans.get("anonymous").cloned().unwrap_or_else(|| built_in("anonymous", 5, 20, &classes));
 
     let preflight = Class::new(ClassId(classes.len() as u16), PREFLIGHT, 1);
@@ -53,9 +60,11 @@ pub fn compile(
             .into_iter()
             .try_for_each(|(name, entry)| add_tenant(&mut policy, &classes, &name, entry, source))
     };
-    for (part, mut source) in parts {
+    for (part, source) in parts {
         add(part, &source)?;
-        source.take_shares().try_for_each(|share| add(share.parse()?, &share))?;
+        let problems =
+            source.shares().filter_map(|share| share.parse().and_then(|part| add(part, &share)).err());
+        problems.min_by_key(|problem| problem.line).map_or(Ok(()), Err)?;
     }
     classes.push(Arc::new(preflight));
     Ok(Policy { classes, ..policy })
@@ -146,7 +155,7 @@ fn plans(parts: &[(Part, Source)], classes: &[Arc<Class>]) -> Result<HashMap<Arc
             if plans.insert(Arc::clone(&plan.name), Arc::new(plan)).is_some() {
                 return Err(source.at(
                     name,
-                    format!("the plan {:?} is defined in two files", name.get_ref()),
+                    format!("the plan {:?} is defined in another file too", name.get_ref()),
                     "remove one",
                 ));
             }
@@ -230,7 +239,7 @@ fn add_tenant(
     if !policy.tenants.add(Arc::clone(&tenant)) {
         return Err(source.at(
             name,
-            format!("the tenant {:?} is defined in two files", tenant.name),
+            format!("the tenant {:?} is defined in another file too", tenant.name),
             "remove one",
         ));
     }
@@ -273,8 +282,8 @@ fn windows(
     Ok((!windows.is_empty()).then(|| windows.into()))
 }
 
-fn limits(entries: &Named<file::Limit>, classes: &[Arc<Class>], source: &Source) -> Result<Limits, Problem> {
-    let resolve = |(name, entry): &(Spanned<String>, file::Limit)| {
+fn limits(entries: &Named<named::Limit>, classes: &[Arc<Class>], source: &Source) -> Result<Limits, Problem> {
+    let resolve = |(name, entry): &(Spanned<String>, named::Limit)| {
         let text = name.get_ref().as_str();
         let class = classes.iter().find(|class| &*class.name == text).ok_or_else(|| {
             let fix = format!(
@@ -304,7 +313,7 @@ fn limits(entries: &Named<file::Limit>, classes: &[Arc<Class>], source: &Source)
 fn check_costs(
     own: Option<&Limits>,
     plan: &Plan,
-    entries: &Named<file::Limit>,
+    entries: &Named<named::Limit>,
     classes: &[Arc<Class>],
     source: &Source,
 ) -> Result<(), Problem> {

@@ -60,7 +60,10 @@ pub(super) fn explain(message: &str) -> (String, String) {
                 format!("write {}", plain_words(expected)),
             )
         }
-        _ => (message.trim_end().into(), r#"correct the TOML here; text takes straight "quotes""#.into()),
+        _ => (
+            message.trim_end().into(),
+            r#"correct the TOML here or just above; close each bracket, and use straight "quotes""#.into(),
+        ),
     }
 }
 

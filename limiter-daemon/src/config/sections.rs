@@ -23,9 +23,10 @@ pub struct Admin {
 impl Admin {
     /// `config` is the file that this section is in.
     pub fn socket(&self, config: &Path) -> PathBuf {
-        config
-            .with_file_name("")
-            .join(self.socket.as_deref().unwrap_or(Path::new("/run/limiter/control.sock")))
+        super::source::beside(
+            config,
+            self.socket.as_deref().unwrap_or(Path::new("/run/limiter/control.sock")),
+        )
     }
 }
 

@@ -43,17 +43,17 @@ impl Share {
     }
 }
 
-/// Returns `count` shares of tenants, and one of everything else. `count` must not be 0.
+/// Returns up to `count` shares of tenants, and one of everything else. `count` must not be 0.
 pub fn divide(text: &str, count: usize) -> (Vec<Share>, Share) {
     let (mut tenants, mut rest) = (vec![Share::default(); count], Share::default());
     let (mut table, mut has_shared_header) = (Keys::default(), false);
-    for Statement { place, mut keys, is_header, is_whole } in statements(text) {
+    for Statement { place, mut keys, is_header } in statements(text) {
         if is_header {
             table = std::mem::take(&mut keys);
         }
         let mut path = table.iter().chain(&keys).flatten();
-        // What runs to the end of the file may have swallowed a plan, so it is parsed first.
-        match (path.next().is_some_and(|key| key == "tenants") && is_whole, path.next()) {
+
+        match (path.next().is_some_and(|key| key == "tenants"), path.next()) {
             (true, Some(name)) => {
                 let share = foldhash::fast::FixedState::default().hash_one(name) as usize % count;
                 tenants[share].add(place);
@@ -61,6 +61,8 @@ pub fn divide(text: &str, count: usize) -> (Vec<Share>, Share) {
             (true, None) if is_header && !std::mem::replace(&mut has_shared_header, true) => {
                 tenants.iter_mut().chain([&mut rest]).for_each(|share| share.add(place.clone()));
             }
+            // All tenants in one inline table.
+            (true, None) if !is_header && table[0].is_none() => return (Vec::new(), Share::whole(text)),
             _ => rest.add(place),
         }
     }
@@ -76,8 +78,6 @@ struct Statement<'a> {
     place: Range<u32>,
     keys: Keys<'a>,
     is_header: bool,
-    /// Whether its brackets and long strings are closed.
-    is_whole: bool,
 }
 
 fn statements(text: &str) -> impl Iterator<Item = Statement<'_>> {
@@ -92,9 +92,6 @@ fn statements(text: &str) -> impl Iterator<Item = Statement<'_>> {
                 TokenKind::Newline | TokenKind::Eof => {
                     let end = token.span().end() as u32;
                     statement.place = std::mem::replace(&mut start, end)..end;
-                    let is_cut = token.kind() == TokenKind::Eof
-                        && text[statement.place.start as usize..].contains('\n');
-                    statement.is_whole = !is_cut || depth <= 0 && !text.ends_with('\n');
                     return Some(statement);
                 }
                 TokenKind::LeftSquareBracket | TokenKind::LeftCurlyBracket => {

@@ -18,8 +18,9 @@ const SHARE: usize = 128 << 10;
 pub struct Source {
     pub path: PathBuf,
     file: Rc<String>,
-    /// What [`Self::parse`] reads, and what it leaves to [`Self::take_shares`].
+    /// What [`Self::parse`] reads.
     own: Share,
+    /// What it leaves to [`Self::shares`].
     tenants: Vec<Share>,
 }
 
@@ -33,11 +34,11 @@ impl Source {
     }
 
     /// The tenants of a large file.
-    pub fn take_shares(&mut self) -> impl Iterator<Item = Self> {
-        self.tenants.drain(..).map(|own| Self {
+    pub fn shares(&self) -> impl Iterator<Item = Self> {
+        self.tenants.iter().map(|own| Self {
             path: self.path.clone(),
             file: Rc::clone(&self.file),
-            own,
+            own: own.clone(),
             tenants: Vec::new(),
         })
     }
@@ -69,10 +70,18 @@ impl Source {
         })
     }
 
-    /// Parses as much of the file as comes before its first fault.
-    pub fn parse_start<T: DeserializeOwned>(&self) -> Result<T, Problem> {
+    /// Parses as much of the file as comes before its first fault, unless the rest mentions `key`.
+    pub fn parse_start<T: DeserializeOwned>(&self, key: &str) -> Result<T, Problem> {
         let mut result = self.parse();
         while let Err(Problem { line: Some(line @ 2..), .. }) = result {
+            if self
+                .file
+                .lines()
+                .skip(line - 1)
+                .any(|text| text.split('#').next().is_some_and(|code| code.contains(key)))
+            {
+                break;
+            }
             result = Self::new(&self.path, self.file.split_inclusive('\n').take(line - 1).collect()).parse();
             if matches!(result, Err(Problem { line: Some(next), .. }) if next >= line) {
                 break;
@@ -81,53 +90,9 @@ impl Source {
         result
     }
 
-    /// Reads the files that `patterns` name, in order of name. `absent` gets each glob's folder that does not exist.
-    pub fn includes(
-        &self,
-        patterns: &[Spanned<String>],
-        absent: &mut Vec<PathBuf>,
-    ) -> Result<Vec<Self>, Problem> {
-        let folder = PathBuf::from(glob::Pattern::escape(&self.resolve("").to_string_lossy()));
-        // Editors leave hidden copies beside the files that they have open.
-        let options = glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
-        let mut seen: std::collections::HashSet<_> = self.path.canonicalize().into_iter().collect();
-        let mut sources = Vec::new();
-        for pattern in patterns {
-            let wrong = |error: &dyn std::fmt::Display| {
-                self.at(
-                    pattern,
-                    format!("cannot include {:?}: {error}", pattern.get_ref()),
-                    "check the path, which is relative to this file",
-                )
-            };
-            let is_literal = glob::Pattern::escape(pattern.get_ref()) == *pattern.get_ref();
-            let paths = if is_literal {
-                vec![self.resolve(pattern.get_ref())]
-            } else {
-                let fixed = Path::new(pattern.get_ref())
-                    .ancestors()
-                    .find(|path| !path.to_string_lossy().contains(['*', '?', '[']));
-                absent.extend(
-                    fixed.map(|folder| self.resolve(folder)).filter(|folder| !folder.join(".").exists()),
-                );
-                let found = glob::glob_with(&folder.join(pattern.get_ref()).to_string_lossy(), options);
-                found
-                    .map_err(|error| wrong(&error))?
-                    .collect::<Result<_, _>>()
-                    .map_err(|error| wrong(&error))?
-            };
-            for path in paths {
-                if seen.insert(path.canonicalize().map_err(|error| wrong(&error))?) {
-                    sources.push(Self::read(&path)?);
-                }
-            }
-        }
-        Ok(sources)
-    }
-
     /// A path that is relative to this file.
     pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
-        self.path.parent().unwrap_or(Path::new("")).join(path)
+        beside(&self.path, path)
     }
 
     pub fn problem(&self, cause: impl Into<String>, fix: impl Into<String>) -> Problem {
@@ -144,6 +109,11 @@ impl Source {
     }
 
     fn line(&self, offset: usize) -> usize {
-        1 + self.file.bytes().take(self.own.locate(offset)).filter(|&byte| byte == b'\n').count()
+        1 + memchr::memchr_iter(b'\n', &self.file.as_bytes()[..self.own.locate(offset)]).count()
     }
+}
+
+/// `path` is relative to the folder of `file`.
+pub fn beside(file: &Path, path: impl AsRef<Path>) -> PathBuf {
+    file.with_file_name("").join(path)
 }

@@ -78,11 +78,23 @@ fn a_fault_among_many_tenants_is_named_with_its_line() {
         ("[tenants.a]\nplan = \"fre\"\n", 10_004, "no plan"),
         ("[tenants.7]\n", 10_003, "defined twice"),
         ("[kernel]\nmode = 1\n", 10_004, ""),
+        ("[tenants.a]\npaln = 1\n[tenants.b]\npaln = 1\n[tenants.c]\npaln = 1\n", 10_004, "paln"),
         ("keys = [\"a\"\n", 10_004, ""),
     ] {
         let problem = around(text).err().expect(text);
         assert!(problem.line == Some(line) && problem.cause.contains(cause), "{text}\n{problem}");
     }
+}
+
+#[test]
+fn a_misspelt_tenant_is_pointed_out_and_a_fault_hides_no_socket() {
+    let config = parse("[tenants.a]\nplan = \"free\"\n[tenants.aa.limits]\ndefault.rate = \"1/s\"").unwrap();
+    assert_eq!(config.warnings(), ["the tenant \"aa\" has no plan and no key; check its spelling"]);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let socket =
+        |text: &str| std::fs::write(&file, text).ok().and_then(|()| Config::socket(file.path()).ok());
+    assert_eq!(socket("admin.socket = \"/own\"\n[broken"), Some("/own".into()));
+    assert_eq!(socket("workers = 1\n[broken\n[admin]\nsocket = \"/own\""), None);
 }
 
 #[test]
@@ -131,7 +143,13 @@ fn includes_are_relative_and_faults_in_them_name_their_file() {
     std::fs::remove_dir(folder.path().join("none")).unwrap();
     assert!(with_folder.reload().is_err());
     write("b.toml", "\n[tenants.a]\nplan = \"free\"");
-    assert!(load().err().unwrap().to_string().contains("b.toml:2: the tenant \"a\" is defined in two files"));
+    assert!(
+        load()
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("b.toml:2: the tenant \"a\" is defined in another file too")
+    );
 }
 
 #[test]

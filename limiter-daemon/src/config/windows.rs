@@ -8,7 +8,7 @@ use jiff::tz::TimeZone;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::file::{Limit, Named};
+use super::named::{Limit, Named};
 use super::problem::Problem;
 use super::source::Source;
 use super::values::{self, FromText, Text};

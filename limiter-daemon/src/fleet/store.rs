@@ -9,6 +9,7 @@ use futures_util::future::try_join_all;
 use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClientBuilder;
 use redis::cluster_async::ClusterConnection;
+use redis::io::tcp::TcpSettings;
 use redis::{
     AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, RedisResult,
     TlsCertificates, ToRedisArgs,
@@ -139,8 +140,10 @@ impl Store {
         };
         let result = in_time(async { Ok(call.await?) }).await;
         // A new connection also gets past a demoted primary, a moved name and a stale map of slots.
-        if result.is_err() {
-            self.connection.borrow_mut().take_if(|(current, _)| *current == number);
+        if result.is_err()
+            && self.connection.borrow_mut().take_if(|(current, _)| *current == number).is_some()
+        {
+            self.doubt_sentinel();
         }
         result
     }
@@ -153,6 +156,13 @@ impl Store {
             && *self.primary.borrow() != before
         {
             self.connection.take();
+        }
+    }
+
+    /// The one that was asked may be out of date, so the next is asked first.
+    fn doubt_sentinel(&self) {
+        if let Topology::Sentinel { sentinels, .. } = &self.config.topology {
+            self.sentinel.update(|index| (index + 1) % sentinels.len());
         }
     }
 
@@ -178,12 +188,17 @@ impl Store {
         match &self.config.topology {
             Topology::Single(url) => self.open(self.signed_in(&url.info)?).await,
             Topology::Sentinel { sentinels, master } => {
-                self.open(self.find_primary(sentinels, master).await?).await
+                let primary = self.find_primary(sentinels, master).await?;
+                let connection = timeout(PATIENCE / 2, self.open(primary)).await;
+                connection
+                    .unwrap_or_else(|_| Err(anyhow!("the primary does not answer")))
+                    .inspect_err(|_| self.doubt_sentinel())
             }
             Topology::Cluster(urls) => {
                 let nodes = urls.iter().map(|url| self.signed_in(&url.info)).collect::<Result<Vec<_>>>()?;
                 let mut builder = ClusterClientBuilder::new(nodes)
                     .connection_timeout(PATIENCE / 3)
+                    .tcp_settings(without_delay())
                     .retries(2)
                     .min_retry_wait(5)
                     .max_retry_wait(50);
@@ -197,7 +212,7 @@ impl Store {
 
     async fn open(&self, info: ConnectionInfo) -> Result<Connection> {
         let address = info.addr().to_string();
-        let info = info.set_tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true));
+        let info = info.set_tcp_settings(without_delay());
         let client = match self.certificates()? {
             Some(certificates) => Client::build_with_tls(info, certificates)?,
             None => Client::open(info)?,
@@ -218,7 +233,7 @@ impl Store {
             if result.is_ok() {
                 break;
             }
-            self.sentinel.update(|index| (index + 1) % sentinels.len());
+            self.doubt_sentinel();
         }
         result
     }
@@ -279,6 +294,10 @@ impl Connection {
             Self::Cluster(connection) => command.query_async(connection).await,
         }
     }
+}
+
+fn without_delay() -> TcpSettings {
+    TcpSettings::default().set_nodelay(true)
 }
 
 async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {

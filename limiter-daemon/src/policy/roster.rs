@@ -11,7 +11,7 @@ use super::{KeyDigest, Tenant};
 #[derive(Default)]
 pub struct Roster {
     by_name: HashSet<Listed>,
-    /// By the first half of the digest. Matching 128 bits is as far out of reach as matching all.
+    /// By the first half of the digest. 128 bits cannot be guessed either.
     by_key: HashMap<[u8; 16], Arc<Tenant>>,
 }
 
@@ -36,6 +36,11 @@ impl Roster {
 
     pub fn all(&self) -> impl ExactSizeIterator<Item = &Arc<Tenant>> {
         self.by_name.iter().map(|listed| &listed.0)
+    }
+
+    /// Of a roster that is not in use yet: only a key then holds another reference to a tenant.
+    pub fn keyless(&self) -> impl Iterator<Item = &Arc<Tenant>> {
+        self.all().filter(|tenant| Arc::strong_count(tenant) == 1)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

@@ -7,6 +7,7 @@ use limiter_core::decision::Outcome;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 use super::body::Content;
+use super::failure::Failure;
 use super::headers::{self, value};
 use crate::admission::Decision;
 use crate::config::{Config, Field, HeaderFamily};
@@ -47,90 +48,7 @@ impl Echo {
     }
 }
 
-/// Why the proxy could not serve a request, other than a limit of the policy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure {
-    Malformed,
-    AmbiguousFraming,
-    HeadTooLarge,
-    SlowClient,
-    Unsupported,
-    NoOriginalRequest,
-    Handshake,
-    TooManyResets,
-    TooManyConnections,
-    UpstreamUnreachable,
-    UpstreamBroke,
-    ConnectTimeout,
-    ResponseTimeout,
-}
-
 impl Failure {
-    pub const ALL: [Self; 13] = [
-        Self::NoOriginalRequest,
-        Self::Handshake,
-        Self::TooManyResets,
-        Self::Malformed,
-        Self::AmbiguousFraming,
-        Self::HeadTooLarge,
-        Self::SlowClient,
-        Self::Unsupported,
-        Self::TooManyConnections,
-        Self::UpstreamUnreachable,
-        Self::UpstreamBroke,
-        Self::ConnectTimeout,
-        Self::ResponseTimeout,
-    ];
-
-    pub const fn name(self) -> &'static str {
-        self.describe().0
-    }
-
-    /// The name, the status and the detail.
-    const fn describe(self) -> (&'static str, u16, &'static str) {
-        match self {
-            Self::Malformed => (
-                "malformed",
-                400,
-                "The request is malformed. It needs a path, one Host header and a complete body.",
-            ),
-            Self::AmbiguousFraming => {
-                ("ambiguous_framing", 400, "Send either Content-Length or Transfer-Encoding: chunked, once.")
-            }
-            Self::HeadTooLarge => ("head_too_large", 431, "The request's headers are too large."),
-            Self::SlowClient => ("slow_client", 408, "The request did not arrive in time."),
-            Self::Unsupported => ("unsupported", 501, "This gateway does not open tunnels."),
-            Self::NoOriginalRequest => (
-                "no_original_request",
-                400,
-                "Send the original request's X-Forwarded-Method and X-Forwarded-Uri.",
-            ),
-            Self::Handshake => ("tls_handshake", 400, "The TLS handshake failed."),
-            Self::TooManyResets => ("too_many_resets", 400, "The client reset too many streams."),
-            Self::TooManyConnections => {
-                ("too_many_connections", 503, "The gateway has no free connection. Retry shortly.")
-            }
-            Self::UpstreamUnreachable => {
-                ("upstream_unreachable", 502, "The gateway could not connect to the API.")
-            }
-            Self::UpstreamBroke => {
-                ("upstream_broke", 502, "The API gave no valid response. It may have acted on the request.")
-            }
-            Self::ConnectTimeout => {
-                ("connect_timeout", 504, "The gateway could not connect to the API in time.")
-            }
-            Self::ResponseTimeout => (
-                "response_timeout",
-                504,
-                "The API did not respond in time. It may have acted on the request.",
-            ),
-        }
-    }
-
-    fn status(self) -> StatusCode {
-        StatusCode::from_u16(self.describe().1).expect("the table holds valid statuses")
-    }
-
     fn problem(self, request_id: Option<&HeaderValue>) -> Bytes {
         problem(
             "about:blank",
@@ -138,7 +56,7 @@ impl Failure {
             self.status(),
             request_id,
             |body| {
-                put!(body, r#""detail":""#, self.describe().2, "\"");
+                put!(body, r#""detail":""#, self.detail(), "\"");
             },
         )
     }
@@ -151,7 +69,7 @@ pub fn failure(failure: Failure, echo: &Echo) -> Response<Content> {
             _ if failure.status().is_client_error() => Grpc::Internal,
             _ => Grpc::Unavailable,
         };
-        return grpc(code, failure.describe().2, echo);
+        return grpc(code, failure.detail(), echo);
     }
     let mut response = own(failure.status(), PROBLEM_JSON, failure.problem(echo.request_id.as_ref()), echo);
     if failure.status().is_client_error() {

@@ -8,8 +8,6 @@ use std::cell::Cell;
 use limiter_core::connection::HOLD;
 use limiter_core::units::Ticks;
 
-use crate::clock;
-
 /// In bytes.
 pub const SIP: usize = 1024;
 /// How long a connection is read in sips after it was armed. That is past the end of the next hold.
@@ -80,11 +78,11 @@ impl Backlog {
 
     /// `is_serving` says whether an admitted request is in flight.
     #[inline]
-    pub fn appetite(&self, is_serving: bool) -> Appetite {
+    pub fn appetite(&self, is_serving: bool, now: impl FnOnce() -> Ticks) -> Appetite {
         if self.armed_at.get() == Ticks::ZERO {
             return Appetite::Any;
         }
-        let now = clock::now();
+        let now = now();
         let (since, is_endless) = (now - self.armed_at.get(), self.is_endless(now));
         let sips = if is_serving { since < SIPPING && is_endless } else { since < SIPPING || is_endless };
         match sips {

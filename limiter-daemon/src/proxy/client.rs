@@ -10,7 +10,7 @@ use http::HeaderValue;
 use limiter_core::connection::Ticket;
 use limiter_core::units::Ticks;
 
-use super::holds::Conduct;
+use super::conduct::Conduct;
 use super::upstream::Stream;
 use super::worker::Worker;
 use crate::clock;
@@ -215,7 +215,7 @@ impl Client {
         match (self.turns.get(), self.head_since.get()) {
             _ if self.resets_too_often.get() => Some((Ticks::ZERO, Awaited::Restraint)),
             _ if self.blocked.get() => idle(limits.idle_timeout.0),
-            (0, _) if let Some(since) = self.worker.draining.get() => match self.conduct.is_watched() {
+            (0, _) if let Some(since) = self.worker.draining.get() => match self.conduct.is_watched.get() {
                 true => Some((since + HELD_DRAIN_GRACE, Awaited::Activity)),
                 false => idle(DRAIN_GRACE),
             },

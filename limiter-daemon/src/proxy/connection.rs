@@ -20,11 +20,12 @@ use tokio_rustls::TlsAcceptor;
 use super::client::{Awaited, Client, Origin, Role, Tunnel};
 use super::outbox::Batched;
 use super::socket::Watched;
-use super::worker::{LocalExecutor, Worker};
+use super::worker::Worker;
 use super::{Failure, answers, exchange};
 use crate::clock;
 use crate::config::Proxy;
 use crate::logging::warn_throttled;
+use crate::threads::LocalExecutor;
 
 /// How long a connection that is closing anyway may take over its last words.
 const FAREWELL: Duration = Duration::from_secs(1);
@@ -121,6 +122,8 @@ async fn http1(client: &Rc<Client>, limits: &Proxy, stream: &mut impl Stream) {
 async fn http2(client: &Rc<Client>, limits: &Proxy, stream: &mut impl Stream, unread: Bytes) {
     client.switch_to_http2();
     let mut builder = http2::Builder::new(LocalExecutor);
+    // One upload that the upstream does not read must not use up the whole connection's window.
+    builder.initial_stream_window_size(1 << 20).initial_connection_window_size(16 << 20);
     builder.max_concurrent_streams(limits.max_streams.0).max_header_list_size(limits.max_head_size.0);
     let mut connection = builder.serve_connection(
         TokioIo::new(Watched::new(stream, client, unread)),

@@ -9,9 +9,10 @@ use hyper::body::{Body, Incoming};
 use limiter_core::connection::Ticket;
 
 use super::answers::{self, Echo};
-use super::body::{Content, Progress, Reply, State, Upload};
+use super::body::{Content, Reply};
 use super::client::{Client, Role, Tunnel, Turn};
 use super::judge::{Case, Judgement, judge};
+use super::upload::{Progress, State, Upload};
 use super::{Failure, forward_auth, headers, upstream};
 use crate::admission::Decision;
 use crate::backstop::{self, Fate};

@@ -29,7 +29,7 @@ impl<'a, S> Watched<'a, S> {
 
 impl<S: AsyncRead + Unpin> Watched<'_, S> {
     fn poll_stream(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        match self.client.conduct.backlog.appetite(self.client.is_serving()) {
+        match self.client.conduct.backlog.appetite(self.client.is_serving(), crate::clock::now) {
             Appetite::Any => return Pin::new(&mut self.stream).poll_read(cx, buffer),
             Appetite::NoneFor(span) => {
                 ready!(self.rest.insert(Box::pin(sleep(span.into()))).as_mut().poll(cx));

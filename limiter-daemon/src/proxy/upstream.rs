@@ -3,6 +3,7 @@
 mod dial;
 mod link;
 mod pool;
+mod tape;
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -20,7 +21,9 @@ pub use self::dial::Stream;
 use self::link::Link;
 pub use self::pool::Pool;
 use self::pool::Trunk;
-use super::body::{Content, Progress, State, Upload};
+use self::tape::Taped;
+use super::body::Content;
+use super::upload::{Progress, State, Upload};
 use super::worker::Worker;
 use super::{Failure, headers};
 use crate::clock;
@@ -34,50 +37,89 @@ pub struct Needs {
     pub upgrade: bool,
 }
 
-type Sent = Result<Response<Content>, TrySendError<Request<Upload>>>;
+type Sent<B> = Result<Response<Content>, TrySendError<Request<B>>>;
 
-/// A connection may have been closed just as it was reused. The request then goes once more, on a new
-/// one, if it was never sent or is safe to repeat.
+/// A connection may have been closed just as it was reused. The request then goes again, on a new
+/// one, if the upstream cannot have acted on it or it is safe to repeat.
 pub async fn forward(
     worker: &Rc<Worker>,
     config: &Config,
-    mut request: Request<Upload>,
+    request: Request<Upload>,
     needs: Needs,
 ) -> Result<Response<Content>, Failure> {
     let upstream = config.upstream.as_ref().ok_or(Failure::UpstreamUnreachable)?;
     let progress = request.body().progress();
+    let is_safe = progress.is_none() && request.method().is_idempotent();
     let http2 = !needs.upgrade
         && (upstream.protocol == Protocol::Http2 || upstream.protocol == Protocol::Auto && needs.grpc);
-    if http2 {
-        headers::as_http2(&mut request, &upstream.endpoint)?;
+    let sent = match http2 {
+        true => Box::pin(by_http2(worker, config, upstream, request, needs, is_safe)).await?,
+        false => by_http1(worker, config, upstream, request, needs, is_safe).await?,
+    };
+    sent.map_err(|error| {
+        if progress.is_some_and(|progress| progress.state.get() == State::Broken) {
+            return Failure::Malformed;
+        }
+        warn_throttled!("the upstream broke off a request: {:#}", anyhow::Error::from(error));
+        Failure::UpstreamBroke
+    })
+}
+
+async fn by_http1(
+    worker: &Rc<Worker>,
+    config: &Config,
+    upstream: &Upstream,
+    mut request: Request<Upload>,
+    needs: Needs,
+    is_safe: bool,
+) -> Result<hyper::Result<Response<Content>>, Failure> {
+    if let Some(link) = worker.pool.idle_link(config) {
+        let spare = is_safe.then(|| copy(&request, Upload::default()));
+        request = match over_link(worker, config, link, request, needs).await? {
+            Ok(response) => return Ok(Ok(response)),
+            Err(mut error) => match error.take_message().or(spare) {
+                Some(again) => again,
+                None => return Ok(Err(error.into_error())),
+            },
+        };
     }
-    let mut link = if http2 { None } else { worker.pool.idle_link(config) };
-    let mut may_repeat = http2 || link.is_some();
-    loop {
-        let spare =
-            (may_repeat && progress.is_none() && request.method().is_idempotent()).then(|| copy(&request));
-        let sent = match link.take() {
-            Some(link) => over_link(worker, config, link, request, needs).await?,
-            None => Box::pin(over_another(worker, config, upstream, request, needs, http2)).await?,
+    let anew = async {
+        over_link(worker, config, worker.pool.new_link(config, upstream).await?, request, needs).await
+    };
+    Ok(Box::pin(anew).await?.map_err(TrySendError::into_error))
+}
+
+async fn by_http2(
+    worker: &Rc<Worker>,
+    config: &Config,
+    upstream: &Upstream,
+    mut request: Request<Upload>,
+    needs: Needs,
+    is_safe: bool,
+) -> Result<hyper::Result<Response<Content>>, Failure> {
+    headers::as_http2(&mut request, &upstream.endpoint)?;
+    let (progress, request) = (request.body().progress(), request.map(Taped::new));
+    let send = |request| over_trunk(worker, config, upstream, request, progress.as_deref(), needs);
+    // A server that turns down many streams at once may do so again on the next connection.
+    for _ in 0..2 {
+        let (was_unsent, error) = match send(copy(&request, request.body().again())).await? {
+            Ok(response) => return Ok(Ok(response)),
+            Err(mut error) => (error.take_message().is_some(), error.into_error()),
         };
-        let mut error = match sent {
-            Ok(response) => return Ok(response),
-            Err(error) => error,
-        };
-        match error.take_message().or(spare).filter(|_| std::mem::take(&mut may_repeat)) {
-            Some(again) => request = again,
-            None if progress.is_some_and(|progress| progress.state.get() == State::Broken) => {
-                return Err(Failure::Malformed);
-            }
-            None => {
-                warn_throttled!(
-                    "the upstream broke off a request: {:#}",
-                    anyhow::Error::from(error.into_error())
-                );
-                return Err(Failure::UpstreamBroke);
-            }
+        if !request.body().is_whole() || !(is_safe || was_unsent || was_turned_down(&error)) {
+            return Ok(Err(error));
         }
     }
+    Ok(send(request).await?.map_err(TrySendError::into_error))
+}
+
+/// Whether an HTTP/2 server says that it has not processed a stream (RFC 9113, section 8.7).
+fn was_turned_down(error: &hyper::Error) -> bool {
+    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<h2::Error>());
+    cause.filter(|cause| cause.is_remote()).is_some_and(|cause| {
+        cause.reason()
+            == Some(if cause.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM })
+    })
 }
 
 async fn over_link(
@@ -86,7 +128,7 @@ async fn over_link(
     mut link: Box<Link>,
     request: Request<Upload>,
     needs: Needs,
-) -> Result<Sent, Failure> {
+) -> Result<Sent<Upload>, Failure> {
     let (progress, patience) = (request.body().progress(), config.proxy.response_timeout.0);
     let (mut sent, mut timer) =
         (pin!(link.sender.try_send_request(request)), link.timer.take().expect("an idle link has its timer"));
@@ -118,26 +160,20 @@ async fn over_link(
     Ok(Ok(Response::from_parts(head, Content::Upstream(download))))
 }
 
-/// Over a new HTTP/1.1 connection, or over HTTP/2.
-async fn over_another(
+async fn over_trunk(
     worker: &Rc<Worker>,
     config: &Config,
     upstream: &Upstream,
-    request: Request<Upload>,
+    request: Request<Taped<Upload>>,
+    progress: Option<&Progress>,
     needs: Needs,
-    http2: bool,
-) -> Result<Sent, Failure> {
-    if !http2 {
-        return over_link(worker, config, worker.pool.new_link(config, upstream).await?, request, needs)
-            .await;
-    }
-    let (trunk, progress) = (worker.pool.trunk(config, upstream).await?, request.body().progress());
-    let mut sent = pin!(trunk.borrow_mut().try_send_request(request));
+) -> Result<Sent<Taped<Upload>>, Failure> {
+    let trunk = worker.pool.trunk(config, upstream).await?;
+    let mut sent = pin!(trunk.sender.borrow_mut().try_send_request(request));
     // A gRPC stream may send its head with its first message, and the caller has a deadline of its own.
     let patience =
         if needs.grpc { Duration::from_secs(365 * 86_400) } else { config.proxy.response_timeout.0 };
-    let sent =
-        wait(pin!(sleep(Duration::ZERO)), |cx| sent.as_mut().poll(cx), progress.as_deref(), patience).await;
+    let sent = wait(pin!(sleep(Duration::ZERO)), |cx| sent.as_mut().poll(cx), progress, patience).await;
     if !sent.as_ref().is_ok_and(Result::is_ok) {
         worker.pool.retire(&trunk);
     }
@@ -185,8 +221,8 @@ async fn wait<T>(
     .await
 }
 
-fn copy(request: &Request<Upload>) -> Request<Upload> {
-    let mut copy = Request::new(Upload::default());
+fn copy<B>(request: &Request<B>, body: B) -> Request<B> {
+    let mut copy = Request::new(body);
     *copy.method_mut() = request.method().clone();
     *copy.uri_mut() = request.uri().clone();
     *copy.version_mut() = request.version();
@@ -198,7 +234,7 @@ fn copy(request: &Request<Upload>) -> Request<Upload> {
 pub struct Download {
     pub body: Incoming,
     link: Option<Box<Link>>,
-    _trunk: Option<Trunk>,
+    _trunk: Option<Rc<Trunk>>,
     worker: Rc<Worker>,
     /// An upload that the response overtook, and how long it may still take if the upstream accepted it.
     unfinished: Option<(Rc<Progress>, Option<Duration>)>,

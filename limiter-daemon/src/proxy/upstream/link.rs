@@ -13,8 +13,8 @@ use hyper_util::rt::TokioIo;
 use tokio::time::{Sleep, sleep};
 
 use super::dial::Stream;
-use crate::proxy::body::Upload;
 use crate::proxy::socket::Patient;
+use crate::proxy::upload::Upload;
 
 pub struct Link {
     pub sender: SendRequest<Upload>,

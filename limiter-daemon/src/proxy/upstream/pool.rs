@@ -1,28 +1,45 @@
 //! One worker's connections to the upstream.
 
 use std::cell::RefCell;
-use std::rc::Rc;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use limiter_core::units::Ticks;
 
-use super::dial::dial;
+use super::dial::{Stream, dial};
 use super::link::Link;
+use super::tape::Taped;
 use crate::config::{Config, Endpoint, Upstream};
 use crate::proxy::Failure;
-use crate::proxy::body::Upload;
 use crate::proxy::outbox::Outbox;
-use crate::proxy::worker::LocalExecutor;
+use crate::proxy::upload::Upload;
+use crate::threads::LocalExecutor;
 
 /// In seconds. Many servers close an idle connection after 5, and a request that meets their close is lost.
 const LONGEST_IDLE: u8 = 4;
-/// Streams on one HTTP/2 connection. Servers are meant to allow at least this many.
+/// Streams on one HTTP/2 connection. The server may allow fewer.
 const MOST_STREAMS: usize = 100;
 
 /// An HTTP/2 connection. Each stream holds a reference, so their number is the count.
-pub type Trunk = Rc<RefCell<http2::SendRequest<Upload>>>;
+pub struct Trunk {
+    pub sender: RefCell<http2::SendRequest<Taped<Upload>>>,
+    /// Its task owns it.
+    connection: Weak<RefCell<Connection>>,
+}
+
+type Connection = http2::Connection<TokioIo<Stream>, Taped<Upload>, LocalExecutor>;
+
+impl Trunk {
+    /// How many streams it may have. 0 once it has ended.
+    fn room(&self) -> usize {
+        let connection = self.connection.upgrade().filter(|_| !self.sender.borrow().is_closed());
+        connection.map_or(0, |connection| connection.borrow().current_max_send_streams().min(MOST_STREAMS))
+    }
+}
 
 pub struct Pool {
     outbox: Rc<Outbox>,
@@ -36,7 +53,7 @@ struct Open {
     /// Idle ones. The most recently used is last.
     #[expect(clippy::vec_box, reason = "a link is large, and moves with every request")]
     links: Vec<Box<Link>>,
-    trunks: Vec<Trunk>,
+    trunks: Vec<Rc<Trunk>>,
     endpoint: Option<Endpoint>,
     /// When the configuration that `endpoint` was last compared with was loaded.
     checked: Ticks,
@@ -68,10 +85,9 @@ impl Pool {
         }
     }
 
-    pub async fn trunk(&self, config: &Config, upstream: &Upstream) -> Result<Trunk, Failure> {
+    pub async fn trunk(&self, config: &Config, upstream: &Upstream) -> Result<Rc<Trunk>, Failure> {
         let epoch = self.follow(config);
-        let has_room =
-            |trunk: &&Trunk| Rc::strong_count(trunk) <= MOST_STREAMS && !trunk.borrow().is_closed();
+        let has_room = |trunk: &&Rc<Trunk>| Rc::strong_count(trunk) <= trunk.room();
         let find = || self.open.borrow().trunks.iter().find(has_room).cloned();
         if let Some(trunk) = find() {
             return Ok(trunk);
@@ -89,12 +105,15 @@ impl Pool {
         builder
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size((MOST_STREAMS as u32) << 20);
+        builder.max_header_list_size(config.proxy.max_head_size.0);
         let (sender, connection) = dial(&self.outbox, config, upstream, true, async |stream| {
             builder.handshake(TokioIo::new(stream)).await
         })
         .await?;
-        tokio::task::spawn_local(connection);
-        let (trunk, mut open) = (Rc::new(RefCell::new(sender)), self.open.borrow_mut());
+        let connection = Rc::new(RefCell::new(connection));
+        let trunk = Rc::new(Trunk { sender: RefCell::new(sender), connection: Rc::downgrade(&connection) });
+        tokio::task::spawn_local(poll_fn(move |cx| Pin::new(&mut *connection.borrow_mut()).poll(cx)));
+        let mut open = self.open.borrow_mut();
         if open.epoch == epoch {
             open.trunks.push(Rc::clone(&trunk));
         }
@@ -102,7 +121,7 @@ impl Pool {
     }
 
     /// Takes no new streams on a connection that has failed one.
-    pub fn retire(&self, trunk: &Trunk) {
+    pub fn retire(&self, trunk: &Rc<Trunk>) {
         self.open.borrow_mut().trunks.retain(|other| !Rc::ptr_eq(other, trunk));
     }
 
@@ -114,7 +133,7 @@ impl Pool {
             link.idle_seconds += 1;
             link.idle_seconds < LONGEST_IDLE && link.is_usable()
         });
-        open.trunks.retain(|trunk| !trunk.borrow().is_closed());
+        open.trunks.retain(|trunk| trunk.room() > 0);
         if open.trunks.len() > 1 {
             open.trunks.pop_if(|trunk| Rc::strong_count(trunk) == 1);
         }
