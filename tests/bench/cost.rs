@@ -44,6 +44,13 @@ pub fn run(options: &Options) {
             cells.map(|(loads, figure, decimals)| spread(loads.iter().map(figure), decimals)),
         );
     }
+    if let Some(path) = &options.chart {
+        let median = |index: usize| {
+            (&*contenders[index].name, table::quantile(admitted[index].iter().map(Load::micros_each), 0.5))
+        };
+        let title = "CPU per admitted request, at full load (less is better)";
+        std::fs::write(path, crate::chart::bars(title, &[0, 5, 4, 2, 3].map(median))).unwrap();
+    }
     let agent = contenders[0].agent.as_ref().unwrap();
     println!(
         "\nThe kernel decided {:.1}% of limiter's requests.",

@@ -2,6 +2,7 @@
 
 mod advise;
 mod backstop;
+mod chart;
 mod cost;
 mod features;
 mod fleet;
@@ -31,6 +32,9 @@ pub struct Options {
     /// Only the floods and features whose name has this text
     #[arg(long, default_value = "")]
     only: String,
+    /// Where to draw the cost of an admitted request, such as docs/cost.svg
+    #[arg(long)]
+    chart: Option<std::path::PathBuf>,
 }
 
 impl Options {

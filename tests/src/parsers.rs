@@ -4,7 +4,8 @@
 use std::cell::LazyCell;
 use std::path::Path;
 
-use limiter_core::scan::{MAX_HEAD, scan};
+use limiter_core::scan::scan;
+use limiter_core::text::MAX_HEAD;
 use limiter_core::units::{Rate, Ticks};
 use limiter_daemon::config::{Config, values};
 use limiter_daemon::kernel::Hook;

@@ -73,16 +73,15 @@ impl Program {
     }
 
     pub fn run_unattended(&self, frame: &[u8], repeat: u32) -> Run {
-        let options = TestRunOptions { data_in: Some(frame), repeat, ..Default::default() };
+        let options = || TestRunOptions { data_in: Some(frame), repeat, ..Default::default() };
         let program = |name| self.kernel.ebpf.program(name).unwrap();
-        let (result, pass, drop) = match self.hook {
-            Hook::Xdp => (<&Xdp>::try_from(program("limiter_xdp")).unwrap().test_run(options).unwrap(), 2, 1),
-            _ => (
-                <&SchedClassifier>::try_from(program("limiter_tc")).unwrap().test_run(options).unwrap(),
-                u32::MAX,
-                2,
-            ),
+        let (pass, drop) = if self.hook == Hook::Xdp { (2, 1) } else { (u32::MAX, 2) };
+        let run = || match self.hook {
+            Hook::Xdp => <&Xdp>::try_from(program("limiter_xdp")).unwrap().test_run(options()),
+            _ => <&SchedClassifier>::try_from(program("limiter_tc")).unwrap().test_run(options()),
         };
+        // The fuzzer's timer can interrupt a run.
+        let result = run().or_else(|_| run()).unwrap();
         assert!([pass, drop].contains(&result.return_value), "{}", result.return_value);
         Run { dropped: result.return_value == drop, time: result.duration }
     }

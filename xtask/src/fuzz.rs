@@ -28,7 +28,7 @@ pub fn run(sh: &Shell, parsers: &[String], seconds: u32) -> Result<()> {
                     format!("-max_total_time={seconds}"),
                     format!("-artifact_prefix={}/", cases.display()),
                 ])
-                .args(["-timeout=5", "-verbosity=0", "-print_final_stats=1"])
+                .args(["-timeout=5", "-verbosity=0", "-print_funcs=0", "-print_final_stats=1"])
                 .args([&sh.create_dir(format!("target/fuzz/{name}"))?, &cases])
                 .run()?;
         }
