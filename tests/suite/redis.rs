@@ -192,3 +192,19 @@ fn a_sentinel_failover_is_followed_while_the_old_primary_still_takes_writes() {
     });
     println!("shared limits were back {:?} after the promotion", promoted.elapsed());
 }
+
+#[test]
+fn a_sentinel_that_is_out_of_date_is_passed_over() {
+    let lab = Lab::new();
+    let primary = Redis::start(&lab);
+    let replica =
+        Redis::with(&lab, lab.address(), &format!("replicaof 127.0.0.1 {}", primary.address.port()), &[]);
+    let sentinels = [lab.address(), replica.address, primary.address].map(|named| {
+        let config = format!("sentinel monitor main 127.0.0.1 {} 2", named.port());
+        Redis::with(&lab, lab.address(), &config, &["--sentinel"])
+    });
+    let urls = sentinels.each_ref().map(Redis::url);
+    let section = format!("[redis]\nsentinels = {urls:?}\nmaster = \"main\"");
+    let agent = lab.agent(&(policy(r#"rate = "5/day""#, &["a"]) + &section));
+    wait_for("the primary", || agent.status()["redis"]["state"] == "connected");
+}

@@ -1,6 +1,7 @@
 //! Sending a request to the upstream, and streaming its response back.
 
 mod dial;
+mod download;
 mod link;
 mod pool;
 mod tape;
@@ -11,16 +12,16 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::{Request, Response, StatusCode};
-use hyper::body::{Body, Frame, Incoming};
+
 use hyper::client::conn::TrySendError;
-use tokio::time::{Instant, Sleep, sleep, timeout};
+use tokio::time::{Instant, Sleep, sleep};
 
 pub use self::dial::Stream;
+pub use self::download::Download;
 use self::link::Link;
 pub use self::pool::Pool;
-use self::pool::Trunk;
+
 use self::tape::Taped;
 use super::body::Content;
 use super::upload::{Progress, State, Upload};
@@ -39,6 +40,18 @@ pub struct Needs {
 
 type Sent<B> = Result<Response<Content>, TrySendError<Request<B>>>;
 
+/// What stays the same while a request is sent, and perhaps sent again.
+#[derive(Clone, Copy)]
+struct Errand<'a> {
+    worker: &'a Rc<Worker>,
+    config: &'a Config,
+    upstream: &'a Upstream,
+    needs: Needs,
+    progress: Option<&'a Progress>,
+    /// Whether it does no harm if the upstream acts on it twice.
+    is_safe: bool,
+}
+
 /// A connection may have been closed just as it was reused. The request then goes again, on a new
 /// one, if the upstream cannot have acted on it or it is safe to repeat.
 pub async fn forward(
@@ -52,9 +65,10 @@ pub async fn forward(
     let is_safe = progress.is_none() && request.method().is_idempotent();
     let http2 = !needs.upgrade
         && (upstream.protocol == Protocol::Http2 || upstream.protocol == Protocol::Auto && needs.grpc);
+    let errand = Errand { worker, config, upstream, needs, progress: progress.as_deref(), is_safe };
     let sent = match http2 {
-        true => Box::pin(by_http2(worker, config, upstream, request, needs, is_safe)).await?,
-        false => by_http1(worker, config, upstream, request, needs, is_safe).await?,
+        true => Box::pin(by_http2(errand, request)).await?,
+        false => by_http1(errand, request).await?,
     };
     sent.map_err(|error| {
         if progress.is_some_and(|progress| progress.state.get() == State::Broken) {
@@ -66,16 +80,13 @@ pub async fn forward(
 }
 
 async fn by_http1(
-    worker: &Rc<Worker>,
-    config: &Config,
-    upstream: &Upstream,
+    errand: Errand<'_>,
     mut request: Request<Upload>,
-    needs: Needs,
-    is_safe: bool,
 ) -> Result<hyper::Result<Response<Content>>, Failure> {
+    let Errand { worker, config, upstream, is_safe, .. } = errand;
     if let Some(link) = worker.pool.idle_link(config) {
         let spare = is_safe.then(|| copy(&request, Upload::default()));
-        request = match over_link(worker, config, link, request, needs).await? {
+        request = match over_link(errand, link, request).await? {
             Ok(response) => return Ok(Ok(response)),
             Err(mut error) => match error.take_message().or(spare) {
                 Some(again) => again,
@@ -83,34 +94,27 @@ async fn by_http1(
             },
         };
     }
-    let anew = async {
-        over_link(worker, config, worker.pool.new_link(config, upstream).await?, request, needs).await
-    };
+    let anew = async { over_link(errand, worker.pool.new_link(config, upstream).await?, request).await };
     Ok(Box::pin(anew).await?.map_err(TrySendError::into_error))
 }
 
 async fn by_http2(
-    worker: &Rc<Worker>,
-    config: &Config,
-    upstream: &Upstream,
+    errand: Errand<'_>,
     mut request: Request<Upload>,
-    needs: Needs,
-    is_safe: bool,
 ) -> Result<hyper::Result<Response<Content>>, Failure> {
-    headers::as_http2(&mut request, &upstream.endpoint)?;
-    let (progress, request) = (request.body().progress(), request.map(Taped::new));
-    let send = |request| over_trunk(worker, config, upstream, request, progress.as_deref(), needs);
+    headers::as_http2(&mut request, &errand.upstream.endpoint)?;
+    let request = request.map(Taped::new);
     // A server that turns down many streams at once may do so again on the next connection.
     for _ in 0..2 {
-        let (was_unsent, error) = match send(copy(&request, request.body().again())).await? {
+        let (was_unsent, error) = match over_trunk(errand, copy(&request, request.body().again())).await? {
             Ok(response) => return Ok(Ok(response)),
             Err(mut error) => (error.take_message().is_some(), error.into_error()),
         };
-        if !request.body().is_whole() || !(is_safe || was_unsent || was_turned_down(&error)) {
+        if !request.body().is_whole() || !(errand.is_safe || was_unsent || was_turned_down(&error)) {
             return Ok(Err(error));
         }
     }
-    Ok(send(request).await?.map_err(TrySendError::into_error))
+    Ok(over_trunk(errand, request).await?.map_err(TrySendError::into_error))
 }
 
 /// Whether an HTTP/2 server says that it has not processed a stream (RFC 9113, section 8.7).
@@ -123,12 +127,11 @@ fn was_turned_down(error: &hyper::Error) -> bool {
 }
 
 async fn over_link(
-    worker: &Rc<Worker>,
-    config: &Config,
+    errand: Errand<'_>,
     mut link: Box<Link>,
     request: Request<Upload>,
-    needs: Needs,
 ) -> Result<Sent<Upload>, Failure> {
+    let Errand { worker, config, needs, .. } = errand;
     let (progress, patience) = (request.body().progress(), config.proxy.response_timeout.0);
     let (mut sent, mut timer) =
         (pin!(link.sender.try_send_request(request)), link.timer.take().expect("an idle link has its timer"));
@@ -149,25 +152,16 @@ async fn over_link(
     }
     let unfinished = progress.filter(|progress| progress.state.get() != State::Finished);
     let unfinished = unfinished.map(|progress| (progress, head.status.is_success().then_some(patience)));
-    let download = Download {
-        body,
-        link: Some(link),
-        _trunk: None,
-        worker: Rc::clone(worker),
-        unfinished,
-        ended: false,
-    };
+    let mut download = Download::new(body, worker);
+    (download.link, download.unfinished) = (Some(link), unfinished);
     Ok(Ok(Response::from_parts(head, Content::Upstream(download))))
 }
 
 async fn over_trunk(
-    worker: &Rc<Worker>,
-    config: &Config,
-    upstream: &Upstream,
+    errand: Errand<'_>,
     request: Request<Taped<Upload>>,
-    progress: Option<&Progress>,
-    needs: Needs,
 ) -> Result<Sent<Taped<Upload>>, Failure> {
+    let Errand { worker, config, upstream, needs, progress, .. } = errand;
     let trunk = worker.pool.trunk(config, upstream).await?;
     let mut sent = pin!(trunk.sender.borrow_mut().try_send_request(request));
     // A gRPC stream may send its head with its first message, and the caller has a deadline of its own.
@@ -180,14 +174,8 @@ async fn over_trunk(
     Ok(sent?.map(|response| {
         let (mut head, body) = response.into_parts();
         headers::to_client(&mut head);
-        let download = Download {
-            body,
-            link: None,
-            _trunk: Some(trunk),
-            worker: Rc::clone(worker),
-            unfinished: None,
-            ended: false,
-        };
+        let mut download = Download::new(body, worker);
+        download._trunk = Some(trunk);
         Response::from_parts(head, Content::Upstream(download))
     }))
 }
@@ -228,54 +216,4 @@ fn copy<B>(request: &Request<B>, body: B) -> Request<B> {
     *copy.version_mut() = request.version();
     *copy.headers_mut() = request.headers().clone();
     copy
-}
-
-/// The upstream's response body. Its link returns to the pool when it has been read to the end.
-pub struct Download {
-    pub body: Incoming,
-    link: Option<Box<Link>>,
-    _trunk: Option<Rc<Trunk>>,
-    worker: Rc<Worker>,
-    /// An upload that the response overtook, and how long it may still take if the upstream accepted it.
-    unfinished: Option<(Rc<Progress>, Option<Duration>)>,
-    ended: bool,
-}
-
-impl Download {
-    pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let mut frame = Pin::new(&mut self.body).poll_frame(cx);
-        if let Some(link) = self.link.as_mut().filter(|_| frame.is_pending() || self.unfinished.is_some()) {
-            link.drive(cx);
-        }
-        if frame.is_pending() {
-            frame = Pin::new(&mut self.body).poll_frame(cx);
-        }
-        self.ended = matches!(frame, Poll::Ready(None));
-        frame
-    }
-}
-
-impl Drop for Download {
-    fn drop(&mut self) {
-        let Some(mut link) = self.link.take().filter(|_| self.ended || self.body.is_end_stream()) else {
-            return;
-        };
-        match self.unfinished.take() {
-            None => self.worker.pool.put(link),
-            Some((progress, Some(patience))) => {
-                let worker = Rc::clone(&self.worker);
-                tokio::task::spawn_local(timeout(patience, async move {
-                    poll_fn(|cx| {
-                        link.drive(cx);
-                        let is_over = !link.is_open()
-                            || progress.state.get() == State::Finished && link.sender.is_ready();
-                        if is_over { Poll::Ready(()) } else { Poll::Pending }
-                    })
-                    .await;
-                    worker.pool.put(link);
-                }));
-            }
-            Some((_, None)) => {}
-        }
-    }
 }
