@@ -84,17 +84,32 @@ fn http2_calls_that_each_obey_are_not_held() {
 }
 
 #[test]
+fn strangers_get_no_mark_on_an_http2_connection_that_carries_a_tenant() {
+    let lab = Lab::new();
+    let agent = lab.agent(&(policy(r#"rate = "1/day""#, &["a"]) + TIGHT + "[proxy]\nmax_streams = 10"));
+    let (mut client, started) = (agent.client(), Instant::now());
+    client.send(http2::opening());
+    for call in (1..).take_while(|_| started.elapsed().as_secs() < 2) {
+        client.send(http2::get(call * 2 - 1, "/", if call == 1 { "a" } else { "made-up" }));
+        wait_for("the decision", || agent.decided("proxy") == f64::from(call));
+        std::io::Read::read(&mut client.0, &mut [0; 1 << 16]).map(drop).unwrap();
+    }
+    assert_eq!(held(&agent), 0.0);
+}
+
+#[test]
 fn a_client_that_obeys_is_never_held() {
     let lab = Lab::new();
     let agent = lab.agent(&(policy(r#"rate = "1/s""#, &["a"]) + TIGHT));
     let mut clients: Vec<_> = (0..300).map(|_| agent.client()).collect();
-    for _ in 0..3 {
-        let waits =
-            clients.iter_mut().map(|client| client.get("/", "a")).filter(|response| response.status == 429);
-        std::thread::sleep(Duration::from_secs(
-            waits.map(|response| response.number("retry-after")).max().unwrap(),
-        ));
-    }
+    let obey = |client: &mut Client| {
+        for _ in 0..4 {
+            let response = client.get("/", "a");
+            let wait = response.header("retry-after").map_or(1, |seconds| seconds.parse().unwrap());
+            std::thread::sleep(Duration::from_secs(wait));
+        }
+    };
+    std::thread::scope(|scope| clients.iter_mut().for_each(|client| drop(scope.spawn(|| obey(client)))));
     assert_eq!(held(&agent), 0.0);
 }
 

@@ -111,7 +111,11 @@ fn posts_outlive_an_http2_upstreams_goaways_and_small_stream_limit() {
             });
         }
     });
-    assert_eq!(lab.upstream.requests(), 720);
+    let (body, url) = (lab.write("body", [0; 500]), url("http", &agent, "/"));
+    let report =
+        output(Command::new("h2load").args(["-n300", "-m64", "-H", &bearer("a"), &url, "--data"]).arg(body));
+    assert!(report.contains("300 2xx"), "{report}");
+    assert_eq!(lab.upstream.requests(), 1020);
 }
 
 #[test]

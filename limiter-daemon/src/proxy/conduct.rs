@@ -12,6 +12,8 @@ use crate::meter::{Meter, Pace};
 /// obeys may have many requests on their way, but not for that long.
 const RUN_LENGTH: u32 = 8;
 const RUN_TIME: Ticks = Ticks::from_millis(250);
+/// The kernel program reads a coarse clock, by which a punctual client would seem early.
+const CLOCK_LAG: Ticks = Ticks::from_millis(20);
 /// A flood is over when it has not been held for this long.
 pub const QUIET: Ticks = Ticks::from_secs(4);
 
@@ -97,7 +99,7 @@ impl Conduct {
             && (stays_armed || refusal.is_over_budget && (marked || refusal.is_legible) && !has_leeway());
         arms.then(|| {
             self.backlog.note_armed(max_streams, now);
-            Arming { until: now + if marked { HOLD } else { retry_after }, marked }
+            Arming { until: now + (if marked { HOLD } else { retry_after }) - CLOCK_LAG, marked }
         })
     }
 

@@ -54,6 +54,12 @@ impl Holds {
         let slot = client
             .held_slot()
             .filter(|_| section.enabled && !client.is_serving() && !Self::is_spared(client, config, now));
+        // A mark holds requests unseen, so it is kept from what may be a balancer's connection, unless the
+        // kernel can still pick out the tenants on it.
+        let may_mark = match account.caller.tenant() {
+            Some(_) => !forwarded,
+            None => client.is_legible() || !forwarded && !client.conduct.has_tenant(),
+        };
         let arming = client.conduct.refused(Refusal {
             now,
             retry_after: Ticks::from_secs(decision.retry_after),
@@ -61,9 +67,7 @@ impl Holds {
             by_kernel: decision.by == Decider::Kernel,
             is_over_budget: !account.refusals.take(budget, now),
             may_hold: slot.is_some(),
-            // A mark holds requests unseen, so it is kept from what may be a balancer's connection, unless
-            // the kernel can still pick out the tenants on it.
-            may_mark: !forwarded || client.is_legible() && account.caller.tenant().is_none(),
+            may_mark,
             is_legible: client.is_legible(),
             is_http2: client.is_http2(),
             max_streams: config.proxy.max_streams.0,

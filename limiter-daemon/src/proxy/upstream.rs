@@ -31,6 +31,9 @@ use crate::clock;
 use crate::config::{Config, Protocol, Upstream};
 use crate::logging::warn_throttled;
 
+/// An HTTP/2 server that turns down many streams at once may do so again on the next connection.
+const MOST_TRIES: u32 = 30;
+
 /// What a request needs of its connection.
 #[derive(Clone, Copy)]
 pub struct Needs {
@@ -104,26 +107,29 @@ async fn by_http2(
 ) -> Result<hyper::Result<Response<Content>>, Failure> {
     headers::as_http2(&mut request, &errand.upstream.endpoint)?;
     let request = request.map(Taped::new);
-    // A server that turns down many streams at once may do so again on the next connection.
-    for _ in 0..2 {
+    let (mut tries, mut may_have_acted) = (0, false);
+    loop {
         let (was_unsent, error) = match over_trunk(errand, copy(&request, request.body().again())).await? {
             Ok(response) => return Ok(Ok(response)),
             Err(mut error) => (error.take_message().is_some(), error.into_error()),
         };
-        if !request.body().is_whole() || !(errand.is_safe || was_unsent || was_turned_down(&error)) {
+        let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<h2::Error>());
+        let may_repeat = was_unsent
+            || cause.is_some_and(was_turned_down)
+            || errand.is_safe
+                && !cause.is_some_and(h2::Error::is_reset)
+                && !std::mem::replace(&mut may_have_acted, true);
+        tries += 1;
+        if !may_repeat || !request.body().is_whole() || tries == MOST_TRIES {
             return Ok(Err(error));
         }
     }
-    Ok(over_trunk(errand, request).await?.map_err(TrySendError::into_error))
 }
 
 /// Whether an HTTP/2 server says that it has not processed a stream (RFC 9113, section 8.7).
-fn was_turned_down(error: &hyper::Error) -> bool {
-    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<h2::Error>());
-    cause.filter(|cause| cause.is_remote()).is_some_and(|cause| {
-        cause.reason()
-            == Some(if cause.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM })
-    })
+fn was_turned_down(error: &h2::Error) -> bool {
+    let reason = if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
+    error.is_remote() && error.reason() == Some(reason)
 }
 
 async fn over_link(

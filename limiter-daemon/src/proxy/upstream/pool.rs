@@ -10,6 +10,8 @@ use hyper::client::conn::http2;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use limiter_core::units::Ticks;
 
+use tokio::time::{sleep, timeout};
+
 use super::dial::{Stream, dial};
 use super::link::Link;
 use super::tape::Taped;
@@ -92,7 +94,7 @@ impl Pool {
         if let Some(trunk) = find() {
             return Ok(trunk);
         }
-        let _turn = tokio::time::timeout(config.proxy.connect_timeout.0, self.dialling.lock())
+        let _turn = timeout(config.proxy.connect_timeout.0, self.dialling.lock())
             .await
             .map_err(|_| Failure::ConnectTimeout)?;
         if let Some(trunk) = find() {
@@ -105,7 +107,7 @@ impl Pool {
         builder
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size((MOST_STREAMS as u32) << 20);
-        builder.max_header_list_size(config.proxy.max_head_size.0);
+        builder.max_header_list_size(config.proxy.max_head_size.0).initial_max_send_streams(0);
         let (sender, connection) = dial(&self.outbox, config, upstream, true, async |stream| {
             builder.handshake(TokioIo::new(stream)).await
         })
@@ -113,6 +115,13 @@ impl Pool {
         let connection = Rc::new(RefCell::new(connection));
         let trunk = Rc::new(Trunk { sender: RefCell::new(sender), connection: Rc::downgrade(&connection) });
         tokio::task::spawn_local(poll_fn(move |cx| Pin::new(&mut *connection.borrow_mut()).poll(cx)));
+        // Its settings say how many streams it takes, and nothing signals their arrival.
+        let settings = async {
+            while trunk.room() == 0 && !trunk.sender.borrow().is_closed() {
+                sleep(Duration::from_millis(1)).await;
+            }
+        };
+        timeout(config.proxy.connect_timeout.0, settings).await.map_err(|_| Failure::ConnectTimeout)?;
         let mut open = self.open.borrow_mut();
         if open.epoch == epoch {
             open.trunks.push(Rc::clone(&trunk));
