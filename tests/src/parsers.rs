@@ -52,7 +52,7 @@ fn packet(frame: &[u8]) {
     let has_key = frame.windows(AUTHORIZATION.len()).any(|bytes| bytes == AUTHORIZATION.as_bytes());
     PROGRAMS.with(|programs| {
         for program in programs.iter() {
-            assert!(!program.run(frame, 2).dropped);
+            assert!(!program.run(frame, 1).dropped && !program.run(frame, 1).dropped);
             let mut tickets = 0;
             program.kernel.bridge.beat(Ticks::NEVER, Ticks::NEVER, |_| tickets += 1);
             assert!(tickets <= u32::from(has_key));

@@ -73,6 +73,9 @@ impl FromText for Rate {
         let period =
             if period.starts_with(|c: char| c.is_ascii_digit()) { period } else { format!("1{period}") };
         let period = Duration::from_text(&period).map_err(|_| malformed())?;
+        if !period.subsec_nanos().is_multiple_of(1_000_000) {
+            return Err(wrong(format!("the period of {text:?} is not whole milliseconds"), "round it"));
+        }
         if units == 0 {
             return Err(wrong("a rate of zero would never refill", r#"use a slow one, such as "1/day""#));
         }
