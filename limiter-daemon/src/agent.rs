@@ -33,6 +33,7 @@ use crate::{admin, clock};
 
 /// How often the kernel program hears from the daemon, and unused tickets are collected.
 const BEAT: Duration = Duration::from_millis(50);
+/// The same while it issues none.
 const IDLE_BEAT: Duration = Duration::from_millis(250);
 
 const SUMMARY_EVERY: Duration = Duration::from_secs(10);

@@ -17,7 +17,7 @@ pub struct Watched<'a, S> {
     client: &'a Client,
     /// What an earlier reader took from the stream and did not use.
     unread: Bytes,
-
+    /// Wakes the task when a backlog's rest is over.
     rest: Option<Pin<Box<Sleep>>>,
 }
 
@@ -41,7 +41,6 @@ impl<S: AsyncRead + Unpin> Watched<'_, S> {
                 let length = sip.filled().len();
                 buffer.advance(length);
                 self.client.conduct.backlog.note_sip(length);
-
                 return Poll::Ready(Ok(()));
             }
         }
