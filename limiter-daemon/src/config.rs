@@ -39,7 +39,6 @@ pub struct Config {
     pub trust: rustls::ClientConfig,
     pub proxy: Proxy,
     pub log: Log,
-
     pub overrides: Overrides,
     pub holds: Holds,
     pub backstop: Backstop,

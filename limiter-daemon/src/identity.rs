@@ -23,9 +23,8 @@ use self::lookup::Directory;
 use crate::config::{BasicHalf, Config};
 use crate::policy::{KeyDigest, Policy, Tenant};
 
-/// How many of a request's credentials may be verified or looked up, and how long each may be.
+/// How many of a request's credentials may be verified or looked up.
 const MOST_TRIED: usize = 3;
-const LONGEST_KEY: usize = 16 << 10;
 /// How many verified JWTs are remembered, and how many keys that were looked up.
 const REMEMBERED: usize = 200_000;
 
@@ -100,7 +99,7 @@ impl Identities {
         let values = identity.headers.0.iter().flat_map(|name| headers.get_all(name));
         let keys = values
             .filter_map(|value| key(value.as_bytes(), identity.basic))
-            .filter(|key| (1..=LONGEST_KEY).contains(&key.len()));
+            .filter(|key| (1..=KeyDigest::LONGEST_KEY).contains(&key.len()));
         for (tried, key) in keys.enumerate() {
             let digest = KeyDigest::of(&key);
             if let Some(tenant) = policy.tenants.with_key(&digest) {

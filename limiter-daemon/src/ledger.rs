@@ -7,7 +7,6 @@ mod account;
 mod region;
 
 use std::net::Ipv4Addr;
-
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 

@@ -252,6 +252,9 @@ pub fn configured_limit(own: Option<&Limits>, plan: &Plan, class: ClassId) -> (L
 pub struct KeyDigest(pub [u8; 32]);
 
 impl KeyDigest {
+    /// In bytes: the longest key or token that counts.
+    pub const LONGEST_KEY: usize = 16 << 10;
+
     pub fn of(key: &[u8]) -> Self {
         Self(Sha256::digest(key).into())
     }

@@ -23,7 +23,7 @@ pub fn run() {
     table::heading("Three times capacity for 15 s, from 2 s after the onset", &columns);
     for (name, hosts, rest) in [
         ("one host", 1, String::new()),
-        ("three hosts", 3, format!("[redis]\nurl = \"{}\"", redis.url())),
+        ("three hosts", 3, redis.default_section()),
         ("backstop off", 1, "[backstop]\nmode = \"off\"".into()),
     ] {
         let upstream = overload::upstream(&lab);

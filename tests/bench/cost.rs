@@ -11,7 +11,7 @@ const NO_HOLDS: &str = "holds.enabled = false";
 pub fn run(options: &Options) {
     let rig = Rig::new();
     let redis = peers::redis(&rig);
-    let fleet = format!("[redis]\nurl = \"{}\"", redis.url());
+    let fleet = redis.default_section();
     let contenders = [
         peers::limiter(&rig, "limiter with Redis", NO_HOLDS, &fleet),
         peers::limiter(&rig, "limiter, no Redis or kernel program", "kernel.mode = \"off\"", ""),

@@ -30,9 +30,8 @@ pub fn run() {
 }
 
 fn start(lab: &Lab, redis: &Redis, hosts: usize, policy: &str) -> Vec<Agent> {
-    let agents: Vec<_> = (0..hosts)
-        .map(|_| lab.agent(&format!("workers = 1\n{policy}[redis]\nurl = \"{}\"", redis.url())))
-        .collect();
+    let agents: Vec<_> =
+        (0..hosts).map(|_| lab.agent(&format!("workers = 1\n{policy}{}", redis.default_section()))).collect();
     wait_for("the fleet", || {
         agents
             .iter()

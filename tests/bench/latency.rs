@@ -12,7 +12,7 @@ use crate::{Options, peers};
 pub fn run(options: &Options) {
     let rig = Rig::new();
     let redis = peers::redis(&rig);
-    let fleet = format!("[redis]\nurl = \"{}\"", redis.url());
+    let fleet = redis.default_section();
     let contenders = [
         peers::limiter(&rig, "limiter with Redis", "", &fleet),
         peers::nginx_lua(&rig, redis.address.port()),

@@ -29,7 +29,7 @@ const SMALL: Size = Size { tenants: 1, routes: 5, workers: 1 };
 pub fn run(options: &Options) {
     let rig = Rig::new();
     let redis = peers::redis(&rig);
-    let fleet = format!("[redis]\nurl = \"{}\"", redis.url());
+    let fleet = redis.default_section();
     let turn = |agent: &Agent, size, choice| load(&rig, agent, size, choice, options.seconds);
     let small = start(&rig, SMALL, &fleet);
     table::heading("Width", &["", "requests a second", "% of one tenant's", "µs each", "of which Redis"]);
@@ -70,7 +70,7 @@ pub fn run(options: &Options) {
 pub fn scale(options: &Options) {
     let rig = Rig::new();
     let redis = peers::redis(&rig);
-    let fleet = format!("[redis]\nurl = \"{}\"", redis.url());
+    let fleet = redis.default_section();
     let columns = [SMALL, Size { tenants: 1_000_000, routes: 2000, workers: 1 }].map(|size| {
         let mut agent = start(&rig, size, &fleet);
         agent.process.end(nix::sys::signal::Signal::SIGTERM);

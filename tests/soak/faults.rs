@@ -1,13 +1,13 @@
 //! The servers of the soak, and what befalls them.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
 use limiter_tests::client::bearer;
 use limiter_tests::process::{Process, output};
 use limiter_tests::redis::Redis;
-use limiter_tests::{Agent, Lab, nginx, policy, tenant, wait_for};
+use limiter_tests::{Agent, Lab, nginx, policy, tenant};
 use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 
 use crate::{BURST, RATE, SMALL_TENANTS, TRAFFIC};
@@ -149,8 +149,5 @@ fn config(upstream: SocketAddr, redis: &Redis, version: u32) -> String {
 fn serve(lab: &Lab, address: SocketAddr) -> Process {
     let server =
         format!("client_body_buffer_size 64k; server {{ listen {address} backlog=4096; return 200 ok; }}");
-    let config = lab.write("upstream.conf", nginx::config(lab, "", &server));
-    let process = Process::spawn(Command::new("nginx").arg("-c").arg(config), &lab.path("upstream.log"));
-    wait_for("the upstream", || TcpStream::connect(address).is_ok());
-    process
+    nginx::serve(lab, address, &server)
 }

@@ -1,6 +1,18 @@
 //! nginx, as an upstream or a peer.
 
-use crate::Lab;
+use std::net::{SocketAddr, TcpStream};
+use std::process::Command;
+
+use crate::process::Process;
+use crate::{Lab, wait_for};
+
+/// Starts it with this `http` block, and waits until it listens on `address`.
+pub fn serve(lab: &Lab, address: SocketAddr, http: &str) -> Process {
+    let config = lab.write("nginx.conf", config(lab, "", http));
+    let process = Process::spawn(Command::new("nginx").arg("-c").arg(config), &lab.path("nginx.log"));
+    wait_for("nginx", || TcpStream::connect(address).is_ok());
+    process
+}
 
 /// One process, so that it can be ended by its id.
 pub fn config(lab: &Lab, top: &str, http: &str) -> String {

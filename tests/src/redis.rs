@@ -60,6 +60,11 @@ impl Redis {
         format!("redis://{}", self.address)
     }
 
+    /// The `[redis]` section for it, with every default.
+    pub fn default_section(&self) -> String {
+        format!("[redis]\nurl = \"{}\"", self.url())
+    }
+
     pub fn cli(&self, command: &str) -> String {
         output(
             Command::new("redis-cli").args(["-p", &self.address.port().to_string()]).args(command.split(' ')),

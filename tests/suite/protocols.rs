@@ -92,9 +92,7 @@ fn posts_outlive_an_http2_upstreams_goaways_and_small_stream_limit() {
            location / {{ proxy_pass http://{}; }} }}",
         lab.upstream.address
     );
-    let config = lab.write("nginx.conf", limiter_tests::nginx::config(&lab, "", &server));
-    let _nginx = Process::spawn(Command::new("nginx").arg("-c").arg(config), &lab.path("nginx.log"));
-    wait_for("nginx", || std::net::TcpStream::connect(front).is_ok());
+    let _nginx = limiter_tests::nginx::serve(&lab, front, &server);
     let agent = lab.agent(&format!(
         "upstream = \"http://{front}\"\nupstream_protocol = \"http2\"\nbackstop.mode = \"off\"\n{}",
         roomy()

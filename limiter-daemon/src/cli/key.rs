@@ -10,8 +10,6 @@ use serde::Serialize;
 use super::{Common, Usage};
 use crate::policy::KeyDigest;
 
-const LONGEST_KEY: usize = 16 << 10;
-
 #[derive(Subcommand)]
 pub enum Command {
     /// Make a key for the client, and its digest for the configuration
@@ -43,10 +41,10 @@ pub fn generate() -> Result<String> {
 }
 
 fn read() -> Result<String> {
-    let text = std::io::read_to_string(std::io::stdin().take(LONGEST_KEY as u64 + 1));
+    let text = std::io::read_to_string(std::io::stdin().take(KeyDigest::LONGEST_KEY as u64 + 1));
     let text = text.map_err(|error| Usage(format!("cannot read the key: {error}")))?;
     let key = text.trim_start_matches('\u{feff}').trim();
-    if key.is_empty() || text.len() > LONGEST_KEY || key.contains(char::is_whitespace) {
+    if key.is_empty() || text.len() > KeyDigest::LONGEST_KEY || key.contains(char::is_whitespace) {
         bail!(Usage(
             "give one key of up to 16 KiB on standard input, without \"Bearer\" or other words".into()
         ));

@@ -32,13 +32,13 @@ pub fn compile(
         )
     })?;
     // An unclosed quote or bracket among the tenants may have swallowed the plans.
-    let syntax =
-        || parts.iter().flat_map(|(_, source)| source.shares()).find_map(|share| share.parse::<Part>().err());
-    let plans = plans(&parts, &classes).map_err(|problem| syntax().unwrap_or(problem))?;
-    let default_plan = default_plan
-        .map(|name| plan_named(&plans, name, main))
-        .transpose()
-        .map_err(|problem| syntax().unwrap_or(problem))?;
+    let first_fault = |problem| {
+        let mut shares = parts.iter().flat_map(|(_, source)| source.shares());
+        shares.find_map(|share| share.parse::<Part>().err()).unwrap_or(problem)
+    };
+    let plans = plans(&parts, &classes).map_err(first_fault)?;
+    let default_plan =
+        default_plan.map(|name| plan_named(&plans, name, main)).transpose().map_err(first_fault)?;
     let anonymous = plans.get("anonymous").cloned().unwrap_or_else(|| built_in("anonymous", 5, 20, &classes));
 
     let preflight = Class::new(ClassId(classes.len() as u16), PREFLIGHT, 1);

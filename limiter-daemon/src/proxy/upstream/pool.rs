@@ -9,7 +9,6 @@ use std::time::Duration;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use limiter_core::units::Ticks;
-
 use tokio::time::{sleep, timeout};
 
 use super::dial::{Stream, dial};
